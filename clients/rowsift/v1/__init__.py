@@ -1,0 +1,1 @@
+"""Generated from protos/rowsift/v1 by `make stubs`."""
