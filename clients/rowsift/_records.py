@@ -1,0 +1,41 @@
+"""A user's record as JSON text, and the file names that hold records."""
+
+import base64
+import datetime
+import json
+from pathlib import PurePath
+from typing import Any
+
+FORMATS = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".txt": "text",
+}
+
+
+def format_of(name: str) -> str | None:
+    return FORMATS.get(PurePath(name.lower().removesuffix(".gz")).suffix)
+
+
+def escaped(text: str) -> str:
+    """Text that UTF-8 can hold: half of a surrogate pair becomes its escape."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def dumps(value: Any, *, sort_keys: bool = False) -> str:
+    return escaped(json.dumps(value, ensure_ascii=False, sort_keys=sort_keys, default=_plain))
+
+
+def _plain(value: Any) -> Any:
+    """The JSON form of what Arrow, NumPy and pandas hold and JSON does not."""
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -1,0 +1,64 @@
+"""What both ends of a connection must agree on."""
+
+import hashlib
+import ipaddress
+import os
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import json_format, struct_pb2
+
+CHUNK_BYTES = 1 << 20
+MESSAGE_BYTES = 16 << 20
+ERROR_DOMAIN = "rowsift"
+SERVICES = ("artifacts", "scoring", "selection", "training", "evaluation")
+
+_KEEPALIVE_MS = 60_000
+_SIZES = [("grpc.max_send_message_length", MESSAGE_BYTES), ("grpc.max_receive_message_length", MESSAGE_BYTES)]
+CLIENT_OPTIONS = [*_SIZES, ("grpc.keepalive_time_ms", _KEEPALIVE_MS), ("grpc.max_reconnect_backoff_ms", 1000)]
+SERVER_OPTIONS = [
+    *_SIZES,
+    # A server hangs up on a client that pings more often than this.
+    ("grpc.http2.min_ping_interval_without_data_ms", _KEEPALIVE_MS // 2),
+    # With port reuse a second server would bind the same port and take half of the calls.
+    ("grpc.so_reuseport", 0),
+]
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rowsift")
+
+
+def default_store() -> Path:
+    return Path(os.environ.get("ROWSIFT_STORE") or cache_folder() / "store")
+
+
+def is_local(address: str) -> bool:
+    """Whether HOST:PORT or unix:PATH can only be reached from this machine."""
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return address.startswith("unix:") or host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def to_struct(values: dict[str, Any]) -> struct_pb2.Struct:
+    return json_format.ParseDict(values, struct_pb2.Struct())
+
+
+def from_struct(struct: struct_pb2.Struct) -> dict[str, Any]:
+    """A Struct holds every number as a double and its keys in no order: whole numbers and sorted keys come back."""
+
+    def restore(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: restore(value[key]) for key in sorted(value)}
+        if isinstance(value, list):
+            return [restore(item) for item in value]
+        return int(value) if isinstance(value, float) and value.is_integer() else value
+
+    return restore(json_format.MessageToDict(struct))

@@ -1,0 +1,1 @@
+"""The Rowsift services. Only `rowsift_services.plugins` is public."""

@@ -1,0 +1,1 @@
+"""Upload, import, download, and the view of every job."""

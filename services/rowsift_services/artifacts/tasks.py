@@ -1,0 +1,147 @@
+"""The jobs that turn uploads and hub ids into artifacts."""
+
+import json
+import re
+from pathlib import Path
+from typing import Self
+
+import pyarrow.parquet as pq
+from pydantic import field_validator, model_validator
+
+from rowsift.errors import InputError, NotFoundError
+from rowsift_services.artifacts import hub
+from rowsift_services.data import splits, tables
+from rowsift_services.data.formats import Source
+from rowsift_services.data.importing import Importer
+from rowsift_services.data.scores import read_scores
+from rowsift_services.runtime import models
+from rowsift_services.runtime.tasks import Spec, Task
+
+
+class File(Spec):
+    name: str
+    digest: str
+
+    @field_validator("name")
+    @classmethod
+    def _stays_inside(cls, name: str) -> str:
+        if any(part in ("", ".", "..") for part in name.split("/")) or "\0" in name:
+            raise ValueError("it should be a relative name with no '.' or '..' in it")
+        return name
+
+
+class Hub(Spec):
+    repo: str
+    revision: str | None = None
+
+
+class FilesOrHub(Spec):
+    files: list[File] = []
+    hub: Hub | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if bool(self.files) == bool(self.hub):
+            raise InputError("An import needs one source. Give either files or hub.")
+        return self
+
+
+class DatasetSpec(FilesOrHub):
+    config: str | None = None
+    split: str | None = None
+    part: splits.Part = "PART_UNSPECIFIED"
+    columns: dict[str, str] = {}
+
+
+class ImportDataset(Task[DatasetSpec]):
+    kind = "import-dataset"
+    spec_type = DatasetSpec
+
+    def finish(self) -> str:
+        sources, available = self._from_hub(self.spec.hub) if self.spec.hub else self._from_uploads()
+        summary = Importer(self.spec.columns, self.job.add_notice, self.report).run(sources, self.scratch)
+        return self.publish("dataset", summary | {"has_examples": bool(splits.choose(available, "PART_EXAMPLES"))})
+
+    def _from_hub(self, source: Hub) -> tuple[list[Source], list[str]]:
+        assert source.revision
+        files = hub.dataset_files(source.repo, source.revision, self.spec.config)
+        split = hub.pick_split(source.repo, list(files), self.spec.split, self.spec.part)
+        if len(files) > 1 and not self.spec.split:
+            self.job.add_notice(f"Reading the {split!r} split of {source.repo}, which has {', '.join(files)}.")
+        return hub.download(source.repo, source.revision, files[split]), [] if self.spec.split else list(files)
+
+    def _from_uploads(self) -> tuple[list[Source], list[str]]:
+        files = self.spec.files
+        available = sorted({splits.split_of(file.name) for file in files})
+        if self.spec.part != "PART_UNSPECIFIED":
+            chosen = splits.choose(available, self.spec.part)
+            files = [file for file in files if splits.split_of(file.name) == chosen]
+            if not files:
+                raise InputError("None of the files is a train, dev or cot-prompts split. Give the examples' own file.")
+            if len(available) > 1 and self.spec.part == "PART_TEST":
+                self.job.add_notice(
+                    f"Test items come from {len(files)} of the folder's {len(self.spec.files)} files, such as "
+                    f"{files[0].name}. The others belong to another split."
+                )
+        elif len(available) > 1 and {"test", "validation"}.intersection(available):
+            self.job.add_notice(f"The folder mixes splits ({', '.join(available)}), and all of them are read.")
+        return [Source(file.name, self.store.blob_path(file.digest)) for file in files], available
+
+
+class ScoresSpec(Spec):
+    file: File
+
+
+class ImportScores(Task[ScoresSpec]):
+    kind = "import-scores"
+    spec_type = ScoresSpec
+
+    def finish(self) -> str:
+        table = read_scores(Source(self.spec.file.name, self.store.blob_path(self.spec.file.digest)))
+        pq.write_table(table, self.scratch / tables.SCORES)
+        return self.publish("scores", {"rows": len(table), "skipped": table["score"].null_count})
+
+
+class ModelSpec(FilesOrHub):
+    base: str | None = None
+
+
+class ImportModel(Task[ModelSpec]):
+    kind = "import-model"
+    spec_type = ModelSpec
+
+    def finish(self) -> str:
+        if self.spec.hub:
+            assert self.spec.hub.revision
+            name, commit = self.spec.hub.repo, self.spec.hub.revision
+            paths = {path.name: path for path in models.download(name, commit).iterdir()}
+            summary: dict[str, object] = {"hub": {"repo": name, "commit": commit}}
+        else:
+            name, summary = "The model folder", {}
+            paths = {file.name: self.store.blob_path(file.digest) for file in self.spec.files}
+        if not any(re.fullmatch(r"(adapter_)?model.*\.safetensors", file) for file in paths):
+            raise InputError(f"{name} has no safetensors weights. Load it and save it again with save_pretrained.")
+        if "adapter_config.json" in paths:
+            if self.spec.base is None:
+                summary["base"] = {"hub": self._pinned_base(paths["adapter_config.json"])}
+            elif self.input(self.spec.base, "model").summary.get("base"):
+                raise InputError(f"{name} is an adapter of an adapter. Merge the inner one into its base first.")
+            else:
+                summary["base"] = {"artifact": self.spec.base}
+        elif "config.json" not in paths:
+            raise InputError(f"{name} has no config.json. Give the folder that save_pretrained wrote.")
+        return self.publish("model", summary, {file.name: file.digest for file in self.spec.files})
+
+    def _pinned_base(self, config: Path) -> dict[str, str]:
+        try:
+            values = json.loads(config.read_bytes())
+            repo, revision = values["base_model_name_or_path"] or "", values.get("revision")
+        except (ValueError, KeyError, TypeError):
+            raise InputError("adapter_config.json does not name a base model. Save the adapter again.") from None
+        try:
+            return {"repo": repo, "commit": models.pin(repo, revision)}
+        except NotFoundError:
+            raise NotFoundError(
+                f"The adapter's base model, {repo!r}, is neither a folder nor on the hub. Correct "
+                "base_model_name_or_path in its adapter_config.json."
+            ) from None

@@ -1,0 +1,1 @@
+"""Row kinds, and the readers that make them from files."""

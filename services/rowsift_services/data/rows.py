@@ -1,0 +1,104 @@
+"""The four kinds of row. Every layout becomes one of them."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from rowsift._records import dumps
+
+
+class Unusable(Exception):
+    """One row cannot be used. It keeps its place, and the message is its reason."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Text:
+    """A document. Every token is a target."""
+
+    kind: ClassVar[str] = "text"
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    """Turns with `role` and `content`. Assistant turns are targets unless they have `weight: 0`."""
+
+    kind: ClassVar[str] = "conversation"
+    messages: list[dict[str, Any]]
+    tools: list[Any] | None = None
+    # What stands between a prompt and its completion when no template is used.
+    joiner: str = ""
+    # One passage split in two, which no chat template may wrap.
+    passage: bool = False
+
+    @property
+    def text(self) -> str:
+        parts = [
+            turn["content"] + (dumps(turn["tool_calls"]) if "tool_calls" in turn else "") for turn in self.messages
+        ]
+        return ("" if self.passage else "\n").join(parts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    """A question with choices and a label, or with a free answer. The right answer is the target."""
+
+    kind: ClassVar[str] = "question"
+    question: str
+    # All that the model reads before the answer.
+    prompt: str
+    choices: list[str] = field(default_factory=list)
+    label: int | None = None
+    # For a blank in mid-sentence, what follows it. Choices are then judged by how likely they make this text.
+    suffix: str | None = None
+    answer: str | None = None
+    # The reasoning that leads to a free answer, and ends with it.
+    solution: str | None = None
+    grader: Literal["number", "phrase"] = "phrase"
+    # A description of the task, which opens a few-shot prompt that starts with this row.
+    preamble: str = ""
+
+    def pair(self, choice: int | None = None) -> tuple[str, str]:
+        """The context and the target for one choice; by default, for the right answer."""
+        index = self.label if choice is None else choice
+        reply = (self.solution or self.answer or "") if index is None else self.choices[index]
+        if self.suffix is not None:
+            return self.prompt + reply, f" {self.suffix}"
+        # Space that ends a prompt belongs to the answer's first token.
+        context = self.prompt.rstrip()
+        return context, f"{self.prompt[len(context) :]} {reply}"
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pair())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokens:
+    """A row that is already encoded. `tokenizer` is the digest of the vocabulary that the ids belong to, if known."""
+
+    kind: ClassVar[str] = "tokens"
+    ids: list[int]
+    targets: list[bool]
+    tokenizer: str | None = None
+
+    @property
+    def text(self) -> str:
+        return ""
+
+
+Row = Text | Conversation | Question | Tokens
+_KINDS: dict[str, type[Row]] = {kind.kind: kind for kind in (Text, Conversation, Question, Tokens)}
+
+
+def to_json(row: Row) -> str:
+    text = json.dumps(vars(row), ensure_ascii=False, default=str)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise Unusable("its text has half of a surrogate pair, which no tokenizer can read") from None
+    return text
+
+
+def from_json(kind: str, text: str) -> Row:
+    return _KINDS[kind](**json.loads(text))

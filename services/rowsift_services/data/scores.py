@@ -1,0 +1,58 @@
+"""Reads a file of scores that any tool wrote."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import pyarrow as pa
+
+from rowsift.errors import InputError
+from rowsift_services.data import tables
+from rowsift_services.data.fields import is_blank
+from rowsift_services.data.formats import Record, Source
+
+
+def _has_score(columns: Collection[str]) -> bool:
+    return any(name.strip().lower() == "score" for name in columns)
+
+
+def read_scores(source: Source) -> pa.Table:
+    """The scores in pool order. Records may come in any order if they say which row they are for."""
+    lines: dict[int, dict[str, Any]] = {}
+    for position, record in enumerate(source.records(_has_score)):
+        line = _line(record, position)
+        if lines.setdefault(line["row"], line) is not line:
+            raise InputError(f"{record.place} scores row {line['row']} a second time. Give one score for each row.")
+    if not lines:
+        raise InputError(f"{source.name} has no scores. Give one record for each pool row.")
+    if missing := set(range(len(lines))) - lines.keys():
+        raise InputError(f"{source.name} has no record for row {min(missing)}. Give one for each row, counted from 0.")
+    return pa.Table.from_pylist([lines[row] for row in range(len(lines))], tables.SCORES_SCHEMA)
+
+
+def _line(record: Record, position: int) -> dict[str, Any]:
+    if not _has_score(record.value):
+        raise InputError(f"{record.place} has no 'score', only {', '.join(map(repr, record.value))}. Rename the column.")
+    values = {name.strip().lower(): value for name, value in record.value.items()}
+    reason, row_hash = (None if is_blank(values.get(name)) else str(values[name]) for name in ("skipped", "row_hash"))
+    if reason and reason.lower() == "false":
+        reason = None
+    row = _number(record, "row", values["row"]) if "row" in values else position
+    if row != int(row):
+        raise InputError(f"{record.place}: 'row' is {row}. Give a whole number, counted from 0.")
+    if reason or values["score"] in (None, ""):
+        return {"row": int(row), "skipped": reason or "the file gives it no score", "row_hash": row_hash}
+    return {"row": int(row), "score": _number(record, "score", values["score"]), "row_hash": row_hash}
+
+
+def _number(record: Record, name: str, value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise InputError(
+            f"{record.place}: {name!r} is {str(value)[:40]!r}. Give a finite number with a decimal point, not a comma; "
+            "a row with no score takes null."
+        )
+    return number

@@ -1,0 +1,145 @@
+"""A dataset as Parquet: each source record, untouched, beside its normalised row."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rowsift._records import dumps, escaped
+from rowsift_services.data import rows
+from rowsift_services.data.rows import Row
+
+ROWS = "rows.parquet"
+# The source's own table, kept when it had Arrow types that JSON cannot hold.
+TYPED = "typed.parquet"
+SCORES = "scores.parquet"
+
+SCHEMA = pa.schema(
+    {
+        "source_row": pa.int64(),
+        "row_hash": pa.string(),
+        "place": pa.string(),
+        "group": pa.string(),
+        "kind": pa.string(),
+        "row": pa.large_string(),
+        "preview": pa.string(),
+        "size": pa.int64(),
+        "record": pa.large_string(),
+        "skipped": pa.string(),
+    }
+)
+SCORES_SCHEMA = pa.schema({"row": pa.int64(), "score": pa.float64(), "skipped": pa.string(), "row_hash": pa.string()})
+_GROUP_ROWS = 1024
+_PREVIEW = 250
+
+# A shard is what a kill can lose, so a pool has at least this many, unless batches would become too small to be fast.
+_MIN_SHARDS, _MIN_SHARD_ROWS, _MAX_SHARD_SIZE = 24, 16, 1_000_000
+# Characters beyond a model's window are cut, and cost nothing.
+_SIZE_CAP, _ROW_OVERHEAD = 8000, 20
+
+
+@dataclass(frozen=True)
+class Entry:
+    position: int
+    place: str
+    group: str
+    row: Row | None
+    skipped: str | None
+
+
+def line(position: int, place: str, group: str, record: Mapping[str, Any], text: str, row: Row | str) -> dict[str, Any]:
+    """One line of the table, from a row or from the reason why there is none."""
+    cells = {
+        "source_row": position,
+        "row_hash": hashlib.sha256(dumps(record, sort_keys=True).encode()).hexdigest()[:32],
+        "place": place,
+        "group": group,
+        "record": text,
+    }
+    if not isinstance(row, str):
+        try:
+            whole = row.text
+            size = 4 * len(row.ids) if isinstance(row, rows.Tokens) else len(whole)
+            preview = whole if len(whole) <= 2 * _PREVIEW else f"{whole[:_PREVIEW]} [...] {whole[-_PREVIEW:]}"
+            return {**cells, "kind": row.kind, "row": rows.to_json(row), "preview": preview, "size": size}
+        except rows.Unusable as error:
+            row = str(error)
+    return {**cells, "size": 0, "skipped": escaped(row)}
+
+
+def write(path: Path, lines: Iterable[dict[str, Any]]) -> None:
+    lines = iter(lines)
+    with pq.ParquetWriter(path, SCHEMA, compression="zstd") as writer:
+        while chunk := list(islice(lines, _GROUP_ROWS)):
+            writer.write_table(pa.Table.from_pylist(chunk, SCHEMA))
+
+
+class Dataset:
+    def __init__(self, path: Path) -> None:
+        self._file = pq.ParquetFile(path)
+        metadata = self._file.metadata
+        self._starts = np.cumsum([0, *(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def column(self, name: str) -> list[Any]:
+        return self._file.read([name])[name].to_pylist()
+
+    def lines(self) -> Iterator[dict[str, Any]]:
+        for batch in self._file.iter_batches(_GROUP_ROWS):
+            yield from batch.to_pylist()
+
+    def entries(self, positions: Sequence[int] | None = None) -> list[Entry]:
+        """The entries at some ascending positions, reading only the parts of the file that hold them."""
+        wanted = np.arange(len(self)) if positions is None else np.asarray(positions, dtype=np.int64)
+        groups = np.searchsorted(self._starts, wanted, side="right") - 1
+        entries = []
+        for group in np.unique(groups):
+            here = wanted[groups == group]
+            table = self._file.read_row_group(group, ["place", "group", "kind", "row", "skipped"])
+            for position, cells in zip(here.tolist(), table.take(here - self._starts[group]).to_pylist(), strict=True):
+                row = None if cells["skipped"] else rows.from_json(cells["kind"], cells["row"])
+                entries.append(Entry(position, cells["place"], cells["group"], row, cells["skipped"]))
+        return entries
+
+    def chunks(self) -> Iterator[list[Entry]]:
+        for start in range(0, len(self), _GROUP_ROWS):
+            yield self.entries(range(start, min(start + _GROUP_ROWS, len(self))))
+
+    def shards(self, limit: int | None = None, min_rows: int = _MIN_SHARD_ROWS) -> list[range]:
+        """Runs of consecutive rows that hold about the same work."""
+        sizes = np.minimum(self.column("size")[:limit], _SIZE_CAP) + _ROW_OVERHEAD
+        wanted = max(_MIN_SHARDS, int(sizes.sum()) // _MAX_SHARD_SIZE)
+        count = max(1, min(wanted, len(sizes) // min_rows))
+        cuts = np.searchsorted(np.cumsum(sizes), sizes.sum() * np.arange(1, count) / count)
+        edges = np.unique([0, *cuts, len(sizes)]).tolist()
+        return [range(edges[n], edges[n + 1]) for n in range(len(edges) - 1)]
+
+    def summary(self) -> dict[str, Any]:
+        kinds = Counter(filter(None, self.column("kind")))
+        return {
+            "rows": len(self),
+            "kind": next(iter(kinds)) if len(kinds) == 1 else "mixed",
+            "kinds": dict(kinds),
+            "skipped": sum(map(bool, self.column("skipped"))),
+        }
+
+
+def describe_skipped(places: Sequence[str], reasons: Sequence[str | None], noun: str, verb: str) -> list[str]:
+    """One sentence for each of the commonest reasons, naming the first place that has it."""
+    counts = Counter(filter(None, reasons))
+    sentences = [
+        f"{count:,} of {len(reasons):,} {noun} {verb}: {reason} (first at {places[reasons.index(reason)]})."
+        for reason, count in counts.most_common(5)
+    ]
+    if rest := sum(count for _, count in counts.most_common()[5:]):
+        sentences.append(f"{rest:,} more {noun} {verb}, for other reasons.")
+    return sentences

@@ -1,0 +1,6 @@
+"""Load a model, encode rows, batch them, and capture gradients."""
+
+import os
+
+# Large tensors are freed and made again in every batch. On huge pages that costs far fewer page faults.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

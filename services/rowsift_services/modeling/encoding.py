@@ -1,0 +1,127 @@
+"""The one encoder that scoring, training and evaluation share."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+from transformers import AutoConfig, AutoTokenizer
+
+from rowsift.errors import InputError
+from rowsift_services.data.rows import Row, Tokens, Unusable
+from rowsift_services.modeling.rendering import Rendered, Renderer, Span
+from rowsift_services.modeling.settings import Encoding
+
+_DEFAULT_LENGTH = 2048
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A row's token ids, and which of them the loss is over. The first token is never a target."""
+
+    ids: NDArray[np.int32]
+    targets: NDArray[np.bool_]
+    cut: bool = False
+
+
+class Vocabulary:
+    """What encoding needs from a model, without its weights."""
+
+    def __init__(self, base: Path, adapter: Path | None = None) -> None:
+        own = adapter if adapter and (adapter / "tokenizer_config.json").exists() else base
+        try:
+            config = AutoConfig.from_pretrained(base, trust_remote_code=False).get_text_config()
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(own, trust_remote_code=False)
+            self._backend = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
+        except (OSError, ValueError, KeyError, AttributeError) as error:
+            raise InputError(f"Cannot load the model's configuration or tokenizer: {error}") from error
+        # A post-processor trims spaces from offsets, and a saved tokenizer may cut or pad in silence.
+        self._backend.post_processor = None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        plain, framed = self._backend.encode("a b").ids, self.tokenizer("a b")["input_ids"]
+        # With no tokenizer files, transformers makes an empty tokenizer and raises nothing.
+        if not plain or self._backend.get_vocab_size(with_added_tokens=False) < 10:
+            raise InputError("The model has no tokenizer. Save one into its folder with tokenizer.save_pretrained.")
+        self.start: list[int] = framed[: framed.index(plain[0])] if plain[0] in framed else []
+        self.size: int = config.vocab_size
+        self.context: int | None = getattr(config, "max_position_embeddings", None)
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self._backend.get_vocab(), sort_keys=True).encode()).hexdigest()
+
+    def split(self, texts: list[str]) -> list[Any]:
+        return self._backend.encode_batch(texts, add_special_tokens=False)
+
+
+class Encoder:
+    """A row's whole text is tokenised at once, and a token is a target if any of its characters is.
+
+    A long row loses its end, as in training. With `keep_end` it loses its start, as a test item must.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, settings: Encoding, *, keep_end: bool = False) -> None:
+        self.vocabulary, self._keep_end = vocabulary, keep_end
+        self._renderer = Renderer(vocabulary.tokenizer, settings)
+        context = vocabulary.context or settings.max_length or _DEFAULT_LENGTH
+        if settings.max_length and settings.max_length > context:
+            raise InputError(f"max_length is {settings.max_length}, but the model reads at most {context}. Lower it.")
+        self.max_length = settings.max_length or (context if keep_end else min(context, _DEFAULT_LENGTH))
+
+    def encode(self, rows: Sequence[Row], *, whole: bool = False) -> list[Encoded | str]:
+        """Each row's tokens, or the reason why it has none to learn from. With `whole`, no row is cut."""
+        results: dict[int, Encoded | str] = {}
+        rendered: dict[int, Rendered] = {}
+        for index, row in enumerate(rows):
+            try:
+                if not isinstance(row, Tokens):
+                    rendered[index] = self._renderer.render(row)
+                elif row.tokenizer in (None, self.vocabulary.digest):
+                    targets = np.array(row.targets, dtype=bool)
+                    results[index] = self._fit(row.ids, targets, targets, whole)
+                else:
+                    results[index] = "its ids come from another tokenizer"
+            except Unusable as error:
+                results[index] = str(error)
+        pieces = self.vocabulary.split([one.text for one in rendered.values()])
+        for (index, one), tokens in zip(rendered.items(), pieces, strict=True):
+            start = self.vocabulary.start if one.needs_start else []
+            offsets = np.array([(0, 0)] * len(start) + tokens.offsets).reshape(-1, 2)
+            said = _overlap(offsets, one.spans)
+            results[index] = self._fit(start + tokens.ids, said | _overlap(offsets, one.ends), said, whole)
+        return [results[index] for index in range(len(rows))]
+
+    def _fit(self, ids: list[int], targets: NDArray[np.bool_], said: NDArray[np.bool_], whole: bool) -> Encoded | str:
+        """`said` is the targets without the end-of-text tokens."""
+        if not said[1:].any():
+            return "it has no target token with another token before it"
+        if max(ids) >= self.vocabulary.size:
+            return "it has a token that the model has no embedding for"
+        start, end = 0, len(ids)
+        if self._keep_end:
+            # The last token is only predicted, so it needs no place in the window.
+            end = int(np.flatnonzero(targets)[-1]) + 1
+            start = max(0, end - self.max_length - 1)
+            if start and targets[: start + 1].any():
+                return f"its answer is longer than {self.max_length} tokens"
+        elif not whole:
+            end = min(end, self.max_length)
+            if not said[1:end].any():
+                return f"its prompt fills all {self.max_length} tokens, leaving no target; raise --max-length"
+        kept = targets[start:end].copy()
+        kept[0] = False
+        return Encoded(np.array(ids[start:end], dtype=np.int32), kept, cut=start > 0 or bool(targets[end:].any()))
+
+
+def _overlap(offsets: NDArray[np.int64], spans: list[Span]) -> NDArray[np.bool_]:
+    inside = np.zeros(len(offsets), dtype=bool)
+    for start, end in spans:
+        inside |= (offsets[:, 1] > start) & (offsets[:, 0] < end)
+    return inside

@@ -1,0 +1,144 @@
+"""A causal language model, with its output head run only where it is needed."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from rowsift.errors import InputError
+from rowsift_services.modeling import batching, matmul
+from rowsift_services.modeling.batching import Batch
+from rowsift_services.modeling.encoding import Encoded
+
+# Told how many more rows are done.
+Advance = Callable[[int], None]
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """At least float32, for sums that bfloat16 would ruin."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def load_network(base: Path, adapter: Path | None, precision: str, *, trainable: bool = False) -> Any:
+    try:
+        network, report = AutoModelForCausalLM.from_pretrained(
+            base, dtype=getattr(torch, precision), use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    except (OSError, ValueError, SafetensorError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"Cannot load the model as a causal language model: {cause} Give another.") from error
+    # transformers fills what is missing with random values, and only logs it.
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"The model's files lack {len(missing)} weights, such as {missing[0]}. Give a whole model.")
+    network = _with_adapter(network, adapter, trainable) if adapter else network
+    return network.to(default_device())
+
+
+def _with_adapter(network: Any, adapter: Path, trainable: bool) -> Any:
+    from peft import PeftConfig, get_peft_model
+
+    try:
+        config = PeftConfig.from_pretrained(adapter)
+        if config.is_prompt_learning:
+            raise ValueError("it learns a prompt, and only adapters of weights are supported.")
+        config.inference_mode = not trainable
+        network = get_peft_model(network, config)
+        report = network.load_adapter(str(adapter), "default", is_trainable=trainable)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise InputError(f"The adapter does not fit its base model: {str(error)[:400]} Check its configuration.") from error
+    if strays := [*report.missing_keys, *report.unexpected_keys]:
+        raise InputError(f"The adapter does not fit its base model, at {strays[0]}. Check its configuration.")
+    return network
+
+
+class LanguageModel:
+    """`network` is the transformers or peft model. Every result comes from its own forward pass."""
+
+    def __init__(self, network: Any) -> None:
+        self.network = network
+        self.head: torch.nn.Module = network.get_output_embeddings()
+        self.device: torch.device = network.device
+        self.batch_tokens = self.default_batch_tokens = 1024 if self.device.type == "cpu" else 8192
+        inner = network.get_base_model() if hasattr(network, "peft_config") else network
+        self._takes_positions = "position_ids" in inspect.signature(inner.forward).parameters
+        matmul.accelerate(network)
+
+    @classmethod
+    def frozen(cls, base: Path, adapter: Path | None, precision: str) -> "LanguageModel":
+        model = cls(load_network(base, adapter, precision).eval().requires_grad_(False))
+        model._check_causal()
+        return model
+
+    def logits(self, batch: Batch) -> Tensor:
+        """[positions, vocabulary]. Only the head's input is narrowed, so any scaling or capping after it still acts."""
+        with self._head_input(batch):
+            return self._forward(batch)
+
+    def hidden_states(self, rows: Sequence[Encoded], advance: Advance = lambda _: None) -> NDArray[np.float64]:
+        """The last layer's state at each row's last token: [rows, width]."""
+        states: dict[int, NDArray[np.float64]] = {}
+        for batch in batching.for_last_tokens(rows, self.batch_tokens, self.device):
+            with torch.no_grad(), self._head_input(batch) as seen:
+                self._forward(batch)
+            states.update(zip(batch.indices, seen[0][0].double().cpu().numpy(), strict=True))
+            advance(len(batch.indices))
+        return np.stack([states[index] for index in range(len(rows))])
+
+    def log_probabilities(self, rows: Sequence[Encoded], advance: Advance = lambda _: None) -> list[tuple[float, bool]]:
+        """For each row, the log-probability of its targets, and whether each was the likeliest token."""
+        # Rows that differ only in their last token, as lettered choices do, share one pass.
+        sharers: dict[tuple[bytes, bytes], list[int]] = {}
+        for index, row in enumerate(rows):
+            sharers.setdefault((row.ids[:-1].tobytes(), row.targets.tobytes()), []).append(index)
+        groups = list(sharers.values())
+        results: dict[int, tuple[float, bool]] = {}
+        for batch in batching.for_targets([rows[group[0]] for group in groups], self.batch_tokens, self.device):
+            with torch.no_grad():
+                tables = widened(self.logits(batch)).log_softmax(-1).split(batch.counts)
+            for slot, table in zip(batch.indices, tables, strict=True):
+                for index in groups[slot]:
+                    labels = torch.as_tensor(rows[index].ids[rows[index].targets], device=self.device).long()
+                    total = table.gather(1, labels[:, None]).double().sum()
+                    results[index] = (float(total), bool((table.argmax(-1) == labels).all()))
+            advance(sum(len(groups[slot]) for slot in batch.indices))
+        return [results[index] for index in range(len(rows))]
+
+    def _forward(self, batch: Batch) -> Tensor:
+        # Positions are given for every row, so that a table of them has a gradient for every row.
+        positions = torch.arange(batch.ids.shape[1], device=self.device).expand_as(batch.ids)
+        extra = {"position_ids": positions} if self._takes_positions else {}
+        logits = self.network(input_ids=batch.ids, use_cache=False, **extra).logits
+        if logits.shape[:2] != (1, len(batch.positions)):
+            raise InputError("The model computes its logits without its output layer, which is not supported.")
+        return logits.squeeze(0)
+
+    @contextmanager
+    def _head_input(self, batch: Batch) -> Iterator[list[Tensor]]:
+        seen: list[Tensor] = []
+
+        def narrow(_: object, inputs: tuple[Tensor, ...]) -> Tensor:
+            seen.append(inputs[0].flatten(0, 1)[batch.positions][None])
+            return seen[-1]
+
+        with self.head.register_forward_pre_hook(narrow):
+            yield seen
+
+    def _check_causal(self) -> None:
+        """transformers loads some encoders as causal models. They would read their answers, and the padding."""
+        rows = [Encoded(np.array([5, 6, last, 7]), np.array([False, True, False, True])) for last in (8, 9)]
+        with torch.no_grad():
+            logits = self.logits(next(batching.for_targets(rows, 8, self.device))).float()
+        if (logits[0] - logits[2]).abs().max() > 0.05 * (logits[1] - logits[3]).abs().max() > 0:
+            raise InputError("The model is not causal: its tokens see later ones. Give a causal language model.")

@@ -1,0 +1,38 @@
+"""Settings that every service shares. This module loads without torch, so that a finished job is found at once."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from rowsift.errors import InputError
+
+Precision = Literal["auto", "float32", "bfloat16", "float64"]
+
+# Raise it with any change to the tokens or the targets that a row gets.
+ENCODER_VERSION = "1"
+
+_PLAIN = (
+    "{% if tools %}Tools: {{ tools | tojson }}\n\n{% endif %}"
+    "{% for turn in messages %}{{ turn.role | capitalize }}: {{ turn.content | trim }}"
+    "{% if turn.tool_calls %}{{ turn.tool_calls | tojson }}{% endif %}"
+    "{% if turn.role == 'assistant' %}{{ eos_token }}{% endif %}{% if not loop.last %}{{ '\n\n' }}{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '\n\nAssistant:' }}{% endif %}"
+)
+_DATELM = (
+    "{% for turn in messages %}<|{{ turn.role }}|>\n{{ turn.content | trim }}"
+    "{% if turn.role == 'assistant' %}{{ eos_token }}{% endif %}{% if not loop.last %}{{ '\n' }}{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '\n<|assistant|>\n' }}{% endif %}"
+)
+TEMPLATES = {"plain": _PLAIN, "datelm": _DATELM}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoding:
+    template: str | None = None
+    max_length: int | None = None
+    eos: bool = True
+
+    def __post_init__(self) -> None:
+        if self.template not in (None, "model", *TEMPLATES) and "{" not in str(self.template):
+            raise InputError(f"There is no template {self.template!r}. Give model, plain, datelm or a Jinja file.")
+        if self.max_length is not None and self.max_length < 2:
+            raise InputError(f"max_length cannot be {self.max_length}. Give at least 2 tokens.")
