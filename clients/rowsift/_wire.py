@@ -2,7 +2,6 @@
 
 import hashlib
 import ipaddress
-import os
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +22,6 @@ SERVER_OPTIONS = [
     # With port reuse a second server would bind the same port and take half of the calls.
     ("grpc.so_reuseport", 0),
 ]
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rowsift")
-
-
-def default_store() -> Path:
-    return Path(os.environ.get("ROWSIFT_STORE") or cache_folder() / "store")
 
 
 def is_local(address: str) -> bool:

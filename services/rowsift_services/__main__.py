@@ -10,7 +10,8 @@ import sys
 import threading
 from pathlib import Path
 
-from rowsift._wire import SERVICES, default_store
+from rowsift._places import default_store
+from rowsift._wire import SERVICES
 from rowsift.errors import InputError, RowsiftError
 from rowsift_services.runtime import lifeline, worker
 from rowsift_services.runtime.runner import Runner

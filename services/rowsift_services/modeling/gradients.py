@@ -36,13 +36,20 @@ def select_parameters(network: nn.Module, selector: str) -> dict[str, nn.Paramet
     return {name: value for name, value in named.items() if id(value) in hits}
 
 
+def gradients_of(model: LanguageModel, selector: str) -> "Gradients":
+    """The probe costs a backward pass, so its findings stay with the model."""
+    if selector not in model.slow_parameters:
+        model.slow_parameters[selector] = Gradients(model, selector).slow
+    return Gradients(model, selector, model.slow_parameters[selector])
+
+
 class Gradients:
     """A row's gradient is that of its mean loss over its targets, with dropout off.
 
     Parameters named in `slow` are differentiated one row at a time by autograd, which is exact for any layer.
     """
 
-    def __init__(self, model: LanguageModel, selector: str) -> None:
+    def __init__(self, model: LanguageModel, selector: str, slow: list[str] | None = None) -> None:
         self._model = model
         self._parameters = select_parameters(model.network, selector)
         names = {id(value): name for name, value in self._parameters.items()}
@@ -53,7 +60,7 @@ class Gradients:
             if roles and layers.rule_for(module):
                 self._layers[module] = roles
         self._in_head = set(model.head.modules())
-        self.slow = self._probe()
+        self.slow = self._probe() if slow is None else slow
         fast = {module: {r: n for r, n in roles.items() if n not in self.slow} for module, roles in self._layers.items()}
         self._layers = {module: roles for module, roles in fast.items() if roles}
 
@@ -82,10 +89,11 @@ class Gradients:
         return total, norms
 
     def project(
-        self, rows: Sequence[Encoded], direction: Mapping[str, Tensor], *, unit: bool, advance: Advance = lambda _: None
+        self, rows: Sequence[Encoded], direction: Mapping[str, Any], *, unit: bool, advance: Advance = lambda _: None
     ) -> NDArray[np.float64]:
         """Each row's gradient, with `unit` scaled to length 1, dotted with a direction."""
         results = np.zeros(len(rows))
+        direction = {name: torch.as_tensor(direction[name], device=self._model.device) for name in self._parameters}
         for batch in batching.for_targets(rows, self._model.batch_tokens, self._model.device):
             dots, squares = self._zeros(batch), self._zeros(batch)
             add = partial(_add_products, direction, unit)

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from rowsift.errors import InputError
 from rowsift_services.modeling import batching, matmul
@@ -24,6 +24,13 @@ Advance = Callable[[int], None]
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def native_precision(base: Path) -> str:
+    """bfloat16 on a GPU, for a model that was saved in it. Any other model may be ruined by it."""
+    saved = AutoConfig.from_pretrained(base, trust_remote_code=False).dtype
+    device = default_device()
+    return "bfloat16" if device.type == "cuda" and saved == torch.bfloat16 and matmul.bfloat16_pays(device) else "float32"
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -73,6 +80,7 @@ class LanguageModel:
         self.batch_tokens = self.default_batch_tokens = 1024 if self.device.type == "cpu" else 8192
         inner = network.get_base_model() if hasattr(network, "peft_config") else network
         self._takes_positions = "position_ids" in inspect.signature(inner.forward).parameters
+        self.slow_parameters: dict[str, list[str]] = {}
         matmul.accelerate(network)
 
     @classmethod

@@ -10,6 +10,9 @@ from rowsift.errors import NotFoundError, _is_full_disk
 from rowsift_services.runtime import manifests
 from rowsift_services.runtime.manifests import Artifact
 
+# The folder of the full weights, and that of the adapter if the model is one.
+Folders = tuple[Path, Path | None]
+
 # No pickles and no code.
 _HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
 _HUB_IGNORED = ["*/*", "consolidated*"]
@@ -43,8 +46,7 @@ def download(repo: str, commit: str) -> Path:
     return Path(snapshot_download(repo, revision=commit, allow_patterns=_HUB_FILES, ignore_patterns=_HUB_IGNORED))
 
 
-def folders(model: Artifact) -> tuple[Path, Path | None]:
-    """The folder of the full weights, and that of the adapter if the model is one."""
+def folders(model: Artifact) -> Folders:
     own = download(**model.summary["hub"]) if "hub" in model.summary else _view(model)
     base = model.summary.get("base")
     if base is None:

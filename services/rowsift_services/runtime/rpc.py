@@ -42,6 +42,11 @@ def parse(kind: type[T], values: Message | Mapping[str, Any]) -> T:
         raise InputError(f"{name} cannot be {error['input']!r}: {rule}.") from None
 
 
+def plain(settings: object) -> dict[str, Any]:
+    """Settings as JSON values."""
+    return TypeAdapter(type(settings)).dump_python(settings, mode="json")
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""

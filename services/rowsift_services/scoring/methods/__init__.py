@@ -1,0 +1,1 @@
+"""The built-in methods. They use nothing that a plug-in cannot."""

@@ -1,0 +1,43 @@
+"""Decides whether bfloat16 can be trusted to rank a pool."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from rowsift_services.data.tables import Dataset
+from rowsift_services.scoring.shards import Sweep
+
+_SAMPLE_ROWS, _SAMPLE_REFERENCES = 64, 16
+# The check scores its sample twice, which a smaller pool would not pay back.
+_MIN_POOL = 10 * _SAMPLE_ROWS
+_MIN_AGREEMENT = 0.99
+
+
+def choose(pool: Dataset, sweep_in: Callable[[str], Sweep], notice: Callable[[str], None]) -> str:
+    from scipy.stats import spearmanr
+
+    from rowsift_services.modeling.matmul import bfloat16_pays
+    from rowsift_services.modeling.model import default_device
+
+    if len(pool) < _MIN_POOL or not bfloat16_pays(default_device()):
+        return "float32"
+    sample = pool.entries(_some(len(pool), _SAMPLE_ROWS))
+    scores = []
+    for precision in ("bfloat16", "float32"):
+        sweep = sweep_in(precision)
+        sweep.references = [sweep.references[n] for n in _some(len(sweep.references), _SAMPLE_REFERENCES)]
+        scores.append(sweep.score(sample))
+    low, high = (one[np.isfinite(scores[1])] for one in scores)
+    if len(np.unique(high)) < _SAMPLE_ROWS // 2:
+        return "float32"
+    agreement = float(np.nan_to_num(spearmanr(low, high).statistic))
+    chosen = "bfloat16" if agreement >= _MIN_AGREEMENT else "float32"
+    notice(
+        f"Scoring in {chosen}: on {len(high)} rows, bfloat16's ranking has a Spearman correlation of {agreement:.3f} "
+        f"with float32's, and needs {_MIN_AGREEMENT}."
+    )
+    return chosen
+
+
+def _some(total: int, count: int) -> list[int]:
+    return sorted(np.random.default_rng(0).permutation(total)[:count].tolist())
