@@ -36,7 +36,7 @@ SCHEMA = pa.schema(
     }
 )
 SCORES_SCHEMA = pa.schema({"row": pa.int64(), "score": pa.float64(), "skipped": pa.string(), "row_hash": pa.string()})
-_GROUP_ROWS = 1024
+GROUP_ROWS = 1024
 _PREVIEW = 250
 
 # A shard is what a kill can lose, so a pool has at least this many, unless batches would become too small to be fast.
@@ -77,7 +77,7 @@ def line(position: int, place: str, group: str, record: Mapping[str, Any], text:
 def write(path: Path, lines: Iterable[dict[str, Any]]) -> None:
     lines = iter(lines)
     with pq.ParquetWriter(path, SCHEMA, compression="zstd") as writer:
-        while chunk := list(islice(lines, _GROUP_ROWS)):
+        while chunk := list(islice(lines, GROUP_ROWS)):
             writer.write_table(pa.Table.from_pylist(chunk, SCHEMA))
 
 
@@ -94,7 +94,7 @@ class Dataset:
         return self._file.read([name])[name].to_pylist()
 
     def lines(self) -> Iterator[dict[str, Any]]:
-        for batch in self._file.iter_batches(_GROUP_ROWS):
+        for batch in self._file.iter_batches(GROUP_ROWS):
             yield from batch.to_pylist()
 
     def entries(self, positions: Sequence[int] | None = None) -> list[Entry]:
@@ -111,8 +111,8 @@ class Dataset:
         return entries
 
     def chunks(self) -> Iterator[list[Entry]]:
-        for start in range(0, len(self), _GROUP_ROWS):
-            yield self.entries(range(start, min(start + _GROUP_ROWS, len(self))))
+        for start in range(0, len(self), GROUP_ROWS):
+            yield self.entries(range(start, min(start + GROUP_ROWS, len(self))))
 
     def shards(self, limit: int | None = None, min_rows: int = _MIN_SHARD_ROWS) -> list[range]:
         """Runs of consecutive rows that hold about the same work."""

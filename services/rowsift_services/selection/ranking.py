@@ -1,0 +1,53 @@
+"""Orders rows by score, and turns a budget into a number of rows."""
+
+import re
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowsift.errors import InputError
+
+
+def rank(scores: NDArray[np.float64], temperature: float, seed: int) -> NDArray[np.int64]:
+    """The rows that have a score, best first. Above temperature 0 this is DATE-LM's Gumbel-top-k."""
+    rows = np.flatnonzero(~np.isnan(scores))
+    keys = scores[rows]
+    if temperature and len(rows):
+        # Equal scores can have a standard deviation of pure rounding error.
+        standard = (keys - keys.mean()) / keys.std() if np.ptp(keys) else np.zeros(len(rows))
+        # Every row of the pool has its own draw, so that a skipped row does not shift the others'.
+        keys = standard / temperature + np.random.default_rng(seed).gumbel(size=len(scores))[rows]
+    return rows[np.argsort(-keys, kind="stable")]
+
+
+def parse_amount(flag: str, amount: str) -> Fraction | int:
+    """A count, or a share of the pool."""
+    amount = amount.strip()
+    if re.fullmatch(r"[0-9]{1,18}", amount) and int(amount):
+        return int(amount)
+    if (found := re.fullmatch(r"([0-9]*\.?[0-9]+) ?%", amount)) and 0 < (share := Fraction(found[1]) / 100) <= 1:
+        return share
+    raise InputError(f"{flag} cannot be {amount!r}. Give a count from 1 up, such as 150, or a share, such as 10%.")
+
+
+def count_rows(flag: str, amount: str, pool: int, eligible: int) -> int:
+    wanted = parse_amount(flag, amount)
+    count = wanted if isinstance(wanted, int) else int(wanted * pool)
+    if not count:
+        raise InputError(f"{flag} {amount} of {pool:,} rows is less than one row. Give a larger share, or a count.")
+    if count > eligible:
+        have = f"the pool has {pool:,}" if eligible == pool else f"only {eligible:,} of the pool's {pool:,} can be chosen"
+        raise InputError(f"{flag} {amount} asks for {count:,} rows, but {have}. Give at most {eligible}.")
+    return count
+
+
+def count_within(budget: int, lengths: Sequence[int]) -> int:
+    """How many rows, in the order given, fit a token budget."""
+    totals = np.cumsum(lengths)
+    if budget < totals[0]:
+        raise InputError(f"--keep-tokens {budget} is less than the best row's {totals[0]:,} tokens. Raise it.")
+    if budget > totals[-1]:
+        raise InputError(f"--keep-tokens {budget} is more than the pool can give. Give at most {totals[-1]}.")
+    return int(np.searchsorted(totals, budget, side="right"))

@@ -1,0 +1,37 @@
+"""SelectionService."""
+
+import grpc
+
+from rowsift.v1 import selection_pb2 as pb
+from rowsift.v1 import selection_pb2_grpc
+from rowsift_services.modeling.settings import ENCODER_VERSION
+from rowsift_services.runtime import rpc
+from rowsift_services.runtime.runner import Runner
+from rowsift_services.selection import tasks
+
+# Raise "selection" with any change to which rows are chosen or marked.
+_VERSIONS = {"selection": "1", "encoder": ENCODER_VERSION}
+
+
+class Selection(selection_pb2_grpc.SelectionServiceServicer):
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._store = runner, runner.store
+
+    def Select(self, request: pb.SelectRequest, context: object) -> pb.SelectResponse:
+        spec = rpc.parse(tasks.SelectSpec, request.spec)
+        spec.pool = rpc.resolve(self._store, spec.pool, "dataset")
+        spec.scores = rpc.resolve(self._store, spec.scores, "scores")
+        spec.model = rpc.resolve(self._store, spec.model if spec.keep_tokens else None, "model")
+        return pb.SelectResponse(job=rpc.start(self._runner, tasks.Select, spec, _VERSIONS, request))
+
+    def Screen(self, request: pb.ScreenRequest, context: object) -> pb.ScreenResponse:
+        spec = rpc.parse(tasks.ScreenSpec, request.spec)
+        spec.dataset = rpc.resolve(self._store, spec.dataset, "dataset")
+        spec.benchmark = rpc.resolve(self._store, spec.benchmark, "dataset")
+        spec.model = rpc.resolve(self._store, spec.model, "model")
+        return pb.ScreenResponse(job=rpc.start(self._runner, tasks.Screen, spec, _VERSIONS, request))
+
+
+def mount(server: grpc.Server, runner: Runner) -> list[str]:
+    selection_pb2_grpc.add_SelectionServiceServicer_to_server(Selection(runner), server)
+    return ["rowsift.v1.SelectionService"]

@@ -1,0 +1,212 @@
+"""The jobs that choose rows and screen them."""
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from rowsift.errors import InputError
+from rowsift_services.data import tables
+from rowsift_services.data.rows import Row, Text, Tokens
+from rowsift_services.data.tables import Dataset, Entry
+from rowsift_services.modeling.settings import Encoding
+from rowsift_services.runtime import models
+from rowsift_services.runtime.manifests import Artifact
+from rowsift_services.runtime.tasks import Spec, Stage, Task
+from rowsift_services.selection import ranking
+from rowsift_services.selection.leaks import LeakFinder
+
+if TYPE_CHECKING:
+    from rowsift_services.modeling.encoding import Encoder
+
+_LEAKS = "leaks.parquet"
+_LEAK_REASON = "it holds a test item"
+
+
+class _WithTokenizer(Spec):
+    model: str | None = None
+    encoding: Encoding = Encoding()
+
+
+S = TypeVar("S", bound=_WithTokenizer)
+
+
+class _TokenizingTask(Task[S]):
+    @cached_property
+    def _encoder(self) -> "Encoder":
+        from rowsift_services.modeling.encoding import Encoder, Vocabulary
+
+        assert self.spec.model
+        return Encoder(Vocabulary(*models.folders(self.input(self.spec.model, "model"))), self.spec.encoding)
+
+    def _lengths(self, entries: Sequence[Entry]) -> list[int | str]:
+        """Each row's tokens in training, or the reason why it has none."""
+        self.report()
+        encoded = iter(self._encoder.encode([entry.row for entry in entries if entry.row]))
+        results = [entry.skipped or next(encoded) for entry in entries]
+        return [one if isinstance(one, str) else len(one.ids) for one in results]
+
+
+class SelectSpec(_WithTokenizer):
+    pool: str
+    scores: str | None = None
+    keep: str | None = None
+    drop: str | None = None
+    keep_tokens: int | None = Field(None, gt=0)
+    temperature: float = Field(0, ge=0)
+    seed: int = 42
+
+    @model_validator(mode="after")
+    def _has_budget(self) -> Self:
+        if self.keep is not None:
+            ranking.parse_amount("--keep", self.keep)
+        elif self.drop is not None:
+            ranking.parse_amount("--drop", self.drop)
+        elif self.keep_tokens is None:
+            raise InputError("The selection has no budget. Give one of --keep, --drop and --keep-tokens.")
+        elif self.model is None:
+            raise InputError("--keep-tokens counts with a model's tokenizer. Give the model with --model.")
+        return self
+
+
+class Select(_TokenizingTask[SelectSpec]):
+    kind = "select"
+    spec_type = SelectSpec
+
+    def finish(self) -> str:
+        spec, source = self.spec, self.input(self.spec.pool, "dataset")
+        pool = Dataset(source.path(tables.ROWS))
+        scores = self._scores(pool) if spec.scores else np.zeros(len(pool))
+        scores[[bool(reason) for reason in pool.column("skipped")]] = np.nan
+        summary: dict[str, Any] = {"pool_rows": len(pool)}
+        if spec.keep_tokens:
+            found = [one for chunk in pool.chunks() for one in self._lengths(chunk)]
+            lengths = np.array([0 if isinstance(one, str) else one for one in found])
+            scores[lengths == 0] = np.nan
+        order = ranking.rank(scores, spec.temperature if spec.scores else 1, spec.seed)
+        if not len(order):
+            raise InputError("No row of the pool is both usable and scored. Check the scores, and inspect the pool.")
+        if spec.keep_tokens:
+            count = ranking.count_within(spec.keep_tokens, lengths[order].tolist())
+            summary["tokens"] = int(lengths[order[:count]].sum())
+        else:
+            flag, amount = ("--keep", spec.keep) if spec.keep else ("--drop", spec.drop or "")
+            count = ranking.count_rows(flag, amount, len(pool), len(order))
+        chosen = np.zeros(len(pool), dtype=bool)
+        chosen[order[:count]] = True
+        if spec.drop and chosen.all():
+            raise InputError(f"--drop {spec.drop} would leave no rows. Drop fewer than {len(pool)}.")
+        self._warn(scores, order, count)
+        _copy_rows(source, ~chosen if spec.drop else chosen, self)
+        return self.publish("dataset", Dataset(self.scratch / tables.ROWS).summary() | summary)
+
+    def _scores(self, pool: Dataset) -> NDArray[np.float64]:
+        assert self.spec.scores
+        table = pq.read_table(self.input(self.spec.scores, "scores").path(tables.SCORES))
+        remedy = "Score this pool again, or give the pool that was scored."
+        if len(table) != len(pool):
+            raise InputError(f"The scores are for {len(table):,} rows, and the pool has {len(pool):,}. {remedy}")
+        for row, (theirs, ours) in enumerate(zip(table["row_hash"].to_pylist(), pool.column("row_hash"), strict=True)):
+            if theirs not in (None, ours):
+                place = pool.entries([row])[0].place
+                raise InputError(f"The score of row {row} is for another row than {place}: row_hash differs. {remedy}")
+        return np.array(table["score"].to_pylist(), dtype=np.float64)
+
+    def _warn(self, scores: NDArray[np.float64], order: NDArray[np.int64], count: int) -> None:
+        if not self.spec.scores:
+            return
+        if unranked := len(scores) - len(order):
+            fate = "none of them is dropped" if self.spec.drop else "none of them is kept"
+            self.job.add_notice(f"{unranked:,} of {len(scores):,} rows have no score or cannot be used, and {fate}.")
+        last = scores[order[count - 1]]
+        tied = int((scores[order[:count]] == last).sum())
+        if not self.spec.temperature and tied > 1 and count < len(order) and scores[order[count]] == last:
+            self.job.add_notice(f"{tied:,} of the top {count:,} rows tie with rows below them, and won by coming first.")
+
+
+def _copy_rows(source: Artifact, wanted: NDArray[np.bool_], task: Task[Any]) -> None:
+    for name in {tables.ROWS, tables.TYPED} & source.files.keys():
+        file, start = pq.ParquetFile(source.path(name)), 0
+        with pq.ParquetWriter(task.scratch / name, file.schema_arrow, compression="zstd") as writer:
+            for batch in file.iter_batches(tables.GROUP_ROWS):
+                task.report()
+                if (here := wanted[start : start + len(batch)]).any():
+                    writer.write_batch(batch.filter(here))
+                start += len(batch)
+
+
+class ScreenSpec(_WithTokenizer):
+    dataset: str
+    benchmark: str | None = None
+    keep_leaks: bool = False
+
+
+class Screen(_TokenizingTask[ScreenSpec]):
+    kind = "screen"
+    spec_type = ScreenSpec
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return [Stage("Screening rows", [len(shard) for shard in self._shards])]
+
+    def run(self, stage: int, shard: int) -> bytes:
+        entries = self._data.entries(self._shards[shard])
+        lengths = self._lengths(entries) if self.spec.model else [0] * len(entries)
+        findings = [
+            (self._finder.find(self._text(entry.row)) if entry.row else [], length if isinstance(length, str) else None)
+            for entry, length in zip(entries, lengths, strict=True)
+        ]
+        self.report(1)
+        return json.dumps(findings).encode()
+
+    def finish(self) -> str:
+        for artifact, kind in ((self.spec.benchmark, "dataset"), (self.spec.model, "model")):
+            if artifact:
+                self.input(artifact, kind)
+        findings = [finding for record in self.records(0) for finding in json.loads(record)]
+        pairs = [{"row": row, "item": item} for row, (items, _) in enumerate(findings) for item in items]
+        schema = pa.schema({"row": pa.int64(), "item": pa.int64()})
+        pq.write_table(pa.Table.from_pylist(pairs, schema), self.scratch / _LEAKS)
+        tables.write(self.scratch / tables.ROWS, self._marked(findings))
+        source = self.input(self.spec.dataset, "dataset")
+        typed = {name: digest for name, digest in source.files.items() if name == tables.TYPED}
+        summary = Dataset(self.scratch / tables.ROWS).summary() | {
+            "leaks": len({pair["row"] for pair in pairs}),
+            "leaked_items": len({pair["item"] for pair in pairs}),
+        }
+        return self.publish("dataset", summary, self.store_scratch() | typed)
+
+    def _marked(self, findings: list[tuple[list[int], str | None]]) -> Iterator[dict[str, Any]]:
+        for line, (items, unusable) in zip(self._data.lines(), findings, strict=True):
+            leak = _LEAK_REASON if items and not self.spec.keep_leaks else None
+            yield line | {"skipped": line["skipped"] or leak or unusable}
+
+    def _text(self, row: Row) -> str:
+        if not isinstance(row, Tokens) or not self.spec.benchmark:
+            return row.text
+        if self.spec.model is None:
+            raise InputError("Rows of token ids cannot be searched for test items without a model. Give --model.")
+        vocabulary = self._encoder.vocabulary
+        return vocabulary.tokenizer.decode([one for one in row.ids if one < vocabulary.size])
+
+    @cached_property
+    def _data(self) -> Dataset:
+        return Dataset(self.input(self.spec.dataset, "dataset").path(tables.ROWS))
+
+    @cached_property
+    def _shards(self) -> list[range]:
+        return self._data.shards(min_rows=tables.GROUP_ROWS)
+
+    @cached_property
+    def _finder(self) -> LeakFinder:
+        if self.spec.benchmark is None:
+            return LeakFinder({})
+        items = Dataset(self.input(self.spec.benchmark, "dataset").path(tables.ROWS)).entries()
+        rows = {entry.position: entry.row for entry in items if entry.row}
+        return LeakFinder({n: Text(text=self._text(row)) if isinstance(row, Tokens) else row for n, row in rows.items()})

@@ -1,0 +1,1 @@
+"""Trains models, each run in a process of its own."""

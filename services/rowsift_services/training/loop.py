@@ -1,0 +1,89 @@
+"""The training loop. A step depends only on its number and the state before it, so a resumed run is the same run."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowsift.errors import InputError
+from rowsift_services.modeling import batching
+from rowsift_services.modeling.encoding import Encoded
+from rowsift_services.modeling.model import LanguageModel, widened
+from rowsift_services.training.settings import Settings
+
+_MOMENTS = ("exp_avg", "exp_avg_sq", "step")
+HISTORY = ("loss", "learning_rate", "gradient_norm")
+
+
+def pack(rows: Sequence[Encoded], length: int) -> list[Encoded]:
+    """The rows end to end, cut into blocks in which every token but the first is a target."""
+    ids = np.concatenate([row.ids for row in rows])
+    blocks = (ids[start : start + length] for start in range(0, len(ids) - 1, length))
+    return [Encoded(block, np.arange(len(block)) > 0) for block in blocks]
+
+
+class Trainer:
+    def __init__(self, network: Any, rows: Sequence[Encoded], settings: Settings, *, bfloat16: bool = False) -> None:
+        self.model = LanguageModel(network.train())
+        self._rows, self._settings, self._bfloat16 = rows, settings, bfloat16
+        self._epoch_steps = math.ceil(len(rows) / settings.batch_size)
+        self._order: tuple[int, list[int]] = (-1, [])
+        self.steps = settings.epochs * self._epoch_steps
+        self.history: list[list[float]] = []
+        self._parameters = {name: value for name, value in network.named_parameters() if value.requires_grad}
+        groups = [
+            {"params": [one for one in self._parameters.values() if (one.ndim > 1) == matrix], "weight_decay": decay}
+            for matrix, decay in ((True, settings.weight_decay), (False, 0.0))
+        ]
+        self._optimizer = torch.optim.AdamW(groups, betas=(0.9, settings.beta2), fused=True)
+
+    def step(self) -> None:
+        number, settings = len(self.history), self._settings
+        rows = self._rows_of(number)
+        torch.manual_seed(int(np.random.default_rng([settings.seed, 1, number]).integers(2**63)))
+        loss = 0.0
+        for batch in batching.for_targets(rows, self.model.batch_tokens, self.model.device):
+            with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self._bfloat16):
+                logits = self.model.logits(batch)
+            losses = torch.nn.functional.cross_entropy(widened(logits), batch.labels, reduction="none")
+            part = torch.stack([row.mean() for row in losses.split(batch.counts)]).sum() / len(rows)
+            part.backward()
+            loss += part.item()
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), settings.clip or math.inf).item()
+        if not math.isfinite(loss + norm):
+            raise InputError(
+                f"Training diverged at step {number + 1} of {self.steps}: the loss or its gradient is not finite. "
+                "Lower --learning-rate, or use --precision float32."
+            )
+        rate = settings.rate_at(number, self.steps)
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        self.history.append([loss, rate, norm])
+
+    def moments(self) -> dict[str, Tensor]:
+        """Adam's state, under "exp_avg/NAME", "exp_avg_sq/NAME" and "step/NAME"."""
+        states = {name: self._optimizer.state.get(value) for name, value in self._parameters.items()}
+        return {f"{key}/{name}": state[key] for name, state in states.items() if state for key in _MOMENTS}
+
+    def state(self) -> dict[str, Tensor]:
+        weights = {f"weight/{name}": value.detach() for name, value in self._parameters.items()}
+        return {**weights, **self.moments(), "history": torch.tensor(self.history, dtype=torch.float64)}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self.history = state["history"].tolist()
+        for name, value in self._parameters.items():
+            value.detach().copy_(state[f"weight/{name}"])
+            if f"step/{name}" in state:
+                self._optimizer.state[value] = {key: state[f"{key}/{name}"].to(value.device, copy=True) for key in _MOMENTS}
+
+    def _rows_of(self, step: int) -> list[Encoded]:
+        epoch, place = divmod(step, self._epoch_steps)
+        if self._order[0] != epoch:
+            self._order = epoch, np.random.default_rng([self._settings.seed, 0, epoch]).permutation(len(self._rows)).tolist()
+        size = self._settings.batch_size
+        return [self._rows[index] for index in self._order[1][place * size : (place + 1) * size]]

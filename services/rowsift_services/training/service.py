@@ -1,0 +1,31 @@
+"""TrainingService."""
+
+import grpc
+
+from rowsift.v1 import training_pb2 as pb
+from rowsift.v1 import training_pb2_grpc
+from rowsift_services.modeling.settings import ENCODER_VERSION
+from rowsift_services.runtime import rpc
+from rowsift_services.runtime.runner import Runner
+from rowsift_services.training.task import Train, TrainSpec
+
+# Raise "trainer" with any change to the weights that a spec gives.
+_VERSIONS = {"trainer": "1", "encoder": ENCODER_VERSION}
+
+
+class Training(training_pb2_grpc.TrainingServiceServicer):
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._store = runner, runner.store
+
+    def Train(self, request: pb.TrainRequest, context: object) -> pb.TrainResponse:
+        spec = rpc.parse(TrainSpec, request.spec)
+        spec.data = rpc.resolve(self._store, spec.data, "dataset")
+        spec.model = rpc.resolve(self._store, spec.model, "model")
+        if request.validate_only:
+            return pb.TrainResponse()
+        return pb.TrainResponse(job=rpc.start(self._runner, Train, spec, _VERSIONS, request))
+
+
+def mount(server: grpc.Server, runner: Runner) -> list[str]:
+    training_pb2_grpc.add_TrainingServiceServicer_to_server(Training(runner), server)
+    return ["rowsift.v1.TrainingService"]
