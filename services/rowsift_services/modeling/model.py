@@ -78,8 +78,8 @@ class LanguageModel:
         self.head: torch.nn.Module = network.get_output_embeddings()
         self.device: torch.device = network.device
         self.batch_tokens = self.default_batch_tokens = 1024 if self.device.type == "cpu" else 8192
-        inner = network.get_base_model() if hasattr(network, "peft_config") else network
-        self._takes_positions = "position_ids" in inspect.signature(inner.forward).parameters
+        self.inner: Any = network.get_base_model() if hasattr(network, "get_base_model") else network
+        self._takes_positions = "position_ids" in inspect.signature(self.inner.forward).parameters
         self.slow_parameters: dict[str, list[str]] = {}
         matmul.accelerate(network)
 

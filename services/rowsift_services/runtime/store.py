@@ -52,8 +52,8 @@ class Store:
             return False
         return True
 
-    def write(self, key: str, data: bytes) -> None:
-        self._objects.put(key, data, use_multipart=False)
+    def write(self, key: str, data: bytes | Path) -> None:
+        self._objects.put(key, data)
 
     def create(self, key: str, data: bytes) -> bool:
         """Writes the key unless it exists. Of several racing writers, exactly one gets True."""

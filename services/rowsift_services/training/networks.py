@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors import safe_open
 from transformers.pytorch_utils import Conv1D
 
@@ -49,7 +49,7 @@ def _check_modules(network: Any, names: list[str]) -> None:
 
 def save(network: Any, folder: Path, adapter: Path | None, base_name: str, base_revision: str | None) -> None:
     """`adapter` is the one that training started from, and the base's name is what a new one's files will give."""
-    if not hasattr(network, "peft_config") or not hasattr(network, "get_base_model"):
+    if not isinstance(network, PeftModel):
         network.save_pretrained(folder)
         return
     network.save_pretrained(folder, save_embedding_layers=adapter is not None and _has_own_layers(adapter))

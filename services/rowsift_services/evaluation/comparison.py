@@ -1,0 +1,72 @@
+"""The job that says whether results differ by more than chance."""
+
+from dataclasses import asdict
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow.parquet as pq
+from pydantic import field_validator
+
+from rowsift.errors import InputError
+from rowsift_services.evaluation import statistics
+from rowsift_services.evaluation.items import ITEMS
+from rowsift_services.evaluation.statistics import Estimate, Marks
+from rowsift_services.runtime.tasks import Spec, Task
+
+
+class CompareSpec(Spec):
+    results: list[str]
+    controls: list[str]
+    metric: Literal["acc", "acc_norm"] = "acc"
+
+    @field_validator("controls")
+    @classmethod
+    def _show_a_spread(cls, controls: list[str]) -> list[str]:
+        if len(controls) < 2:
+            raise InputError("One control cannot show how much runs vary by chance. Give at least two.")
+        return controls
+
+
+class Compare(Task[CompareSpec]):
+    kind = "compare"
+    spec_type = CompareSpec
+
+    def finish(self) -> str:
+        marks = self._marks()
+        controls = [marks[one] for one in self.spec.controls]
+        first = marks[self.spec.results[0]]
+        results = [
+            {
+                "id": one,
+                **asdict(statistics.accuracy(marks[one])),
+                "versus_controls": _judged(statistics.difference(marks[one], controls, controls)),
+                "first_versus_this": _judged(statistics.difference(first, [marks[one]], controls)) if place else None,
+            }
+            for place, one in enumerate(self.spec.results)
+        ]
+        summary = {
+            "metric": self.spec.metric,
+            "items": len(first),
+            "results": results,
+            "controls": [{"id": one, **asdict(statistics.accuracy(marks[one]))} for one in self.spec.controls],
+            "control_mean": float(np.mean(controls)),
+        }
+        return self.publish("comparison", summary)
+
+    def _marks(self) -> dict[str, Marks]:
+        marks, items = {}, None
+        for result in (*self.spec.results, *self.spec.controls):
+            table = pq.read_table(self.input(result, "result").path(ITEMS), columns=["row_hash", self.spec.metric])
+            table = table.drop_null()
+            if not len(table):
+                raise InputError(f"{result} has no {self.spec.metric}. Compare by acc.")
+            items = items or table["row_hash"].to_pylist()
+            if table["row_hash"].to_pylist() != items:
+                raise InputError(f"{result} covers other items than {self.spec.results[0]}. Evaluate both on the same.")
+            marks[result] = table[self.spec.metric].to_numpy()
+        return marks
+
+
+def _judged(difference: Estimate) -> dict[str, Any]:
+    verdict = "better" if difference.low > 0 else "worse" if difference.high < 0 else "no detectable difference"
+    return {**asdict(difference), "verdict": verdict}

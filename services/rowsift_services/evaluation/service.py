@@ -1,0 +1,46 @@
+"""EvaluationService."""
+
+import uuid
+from importlib.metadata import version
+
+import grpc
+
+from rowsift.v1 import evaluation_pb2 as pb
+from rowsift.v1 import evaluation_pb2_grpc
+from rowsift_services.evaluation.comparison import Compare, CompareSpec
+from rowsift_services.evaluation.tasks import Evaluate, EvaluateSpec, ImportTask, TaskSpec
+from rowsift_services.modeling.settings import ENCODER_VERSION
+from rowsift_services.runtime import manifests, rpc
+from rowsift_services.runtime.runner import Runner
+
+# Raise "evaluation" with any change to a prompt, a mark or an interval.
+_VERSIONS = {"evaluation": "1", "encoder": ENCODER_VERSION}
+
+
+class Evaluation(evaluation_pb2_grpc.EvaluationServiceServicer):
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._store = runner, runner.store
+
+    def Evaluate(self, request: pb.EvaluateRequest, context: object) -> pb.EvaluateResponse:
+        spec = rpc.parse(EvaluateSpec, request.spec)
+        benchmark = manifests.load(self._store, spec.benchmark, "dataset")
+        spec.benchmark = benchmark.id
+        spec.model = rpc.resolve(self._store, spec.model, "model")
+        spec.examples = rpc.resolve(self._store, spec.examples, "dataset")
+        versions = _VERSIONS | ({"lm-eval": version("lm-eval")} if "task" in benchmark.summary else {})
+        return pb.EvaluateResponse(job=rpc.start(self._runner, Evaluate, spec, versions, request))
+
+    def Compare(self, request: pb.CompareRequest, context: object) -> pb.CompareResponse:
+        spec = rpc.parse(CompareSpec, request.spec)
+        spec.results = [rpc.resolve(self._store, one, "result") for one in spec.results]
+        spec.controls = [rpc.resolve(self._store, one, "result") for one in spec.controls]
+        return pb.CompareResponse(job=rpc.start(self._runner, Compare, spec, _VERSIONS, request))
+
+    def ImportTask(self, request: pb.ImportTaskRequest, context: object) -> pb.ImportTaskResponse:
+        job = self._runner.submit(ImportTask, rpc.parse(TaskSpec, request), _VERSIONS, salt=uuid.uuid4().hex)
+        return pb.ImportTaskResponse(job=rpc.job_message(self._runner, job))
+
+
+def mount(server: grpc.Server, runner: Runner) -> list[str]:
+    evaluation_pb2_grpc.add_EvaluationServiceServicer_to_server(Evaluation(runner), server)
+    return ["rowsift.v1.EvaluationService"]

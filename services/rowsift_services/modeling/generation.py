@@ -1,0 +1,66 @@
+"""Greedy continuation of prompts, in batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import GenerationConfig
+
+from rowsift_services.modeling import batching
+from rowsift_services.modeling.model import Advance, LanguageModel
+
+# A step reads one token of each row, so a batch can hold more rows than one that is scored.
+_BUDGET_FACTOR = 16
+# No stop text is longer than this many tokens.
+_STOP_WINDOW = 16
+
+
+@dataclass(frozen=True)
+class Generated:
+    text: str
+    # Whether it was still going at the limit.
+    cut_off: bool
+
+
+def generate(
+    model: LanguageModel,
+    tokenizer: Any,
+    prompts: Sequence[NDArray[np.int32]],
+    limit: int,
+    stops: Sequence[str],
+    advance: Advance = lambda _: None,
+) -> list[Generated]:
+    saved = model.inner.generation_config.eos_token_id
+    ends = sorted({tokenizer.eos_token_id, *(saved if isinstance(saved, list) else [saved])} - {None})
+    # A model's own settings may sample or penalise repeats, and they fill in whatever a call leaves unset.
+    model.inner.generation_config = GenerationConfig(do_sample=False, eos_token_id=ends, pad_token_id=ends[0])
+
+    def finished(tokens: list[int]) -> Generated:
+        end = next((place for place, token in enumerate(tokens) if token in ends), None)
+        text = tokenizer.decode(tokens[:end], skip_special_tokens=True)
+        stop = min((text.index(one) for one in stops if one in text), default=None)
+        return Generated(text[:stop], cut_off=end is None and stop is None)
+
+    results: dict[int, Generated] = {}
+    for indices in batching.group([len(prompt) + limit for prompt in prompts], _BUDGET_FACTOR * model.batch_tokens):
+        width = len(prompts[indices[0]])
+        ids = torch.full((len(indices), width), ends[0], device=model.device)
+        mask = torch.zeros_like(ids)
+        for slot, index in enumerate(indices):
+            ids[slot, -len(prompts[index]) :] = torch.as_tensor(prompts[index])
+            mask[slot, -len(prompts[index]) :] = 1
+
+        def stopped(so_far: torch.Tensor, *_: object, width: int = width, **__: object) -> torch.Tensor:
+            advance(0)
+            tails = tokenizer.batch_decode(so_far[:, width:][:, -_STOP_WINDOW:], skip_special_tokens=True)
+            return torch.tensor([any(stop in tail for stop in stops) for tail in tails], device=so_far.device)
+
+        output = model.network.generate(
+            input_ids=ids, attention_mask=mask, max_new_tokens=limit, use_cache=True, stopping_criteria=[stopped]
+        )
+        results.update(zip(indices, map(finished, output[:, width:].tolist()), strict=True))
+        advance(len(indices))
+    return [results[index] for index in range(len(prompts))]
