@@ -1,1 +1,26 @@
+"""Find the training rows behind a language model's behaviour, pick better data, and prove the gain."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rowsift import errors
+
+if TYPE_CHECKING:
+    from rowsift._artifact import Artifact
+    from rowsift._client import Client, connect
+    from rowsift._server import Server, serve
+
+__all__ = ["Artifact", "Client", "Server", "connect", "errors", "serve"]
+
+_HOMES = {"Artifact": "_artifact", "Client": "_client", "connect": "_client", "Server": "_server", "serve": "_server"}
+
+
+def __getattr__(name: str) -> Any:
+    """gRPC and Arrow load on first use, so that `rowsift --help` is quick."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rowsift' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"rowsift.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

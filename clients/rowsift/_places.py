@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+StrPath = str | os.PathLike[str]
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rowsift")

@@ -2,10 +2,13 @@
 
 import hashlib
 import ipaddress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from google.protobuf import json_format, struct_pb2
+
+from rowsift._records import dumps
 
 CHUNK_BYTES = 1 << 20
 MESSAGE_BYTES = 16 << 20
@@ -38,8 +41,8 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def to_struct(values: dict[str, Any]) -> struct_pb2.Struct:
-    return json_format.ParseDict(values, struct_pb2.Struct())
+def to_struct(values: Mapping[str, Any]) -> struct_pb2.Struct:
+    return json_format.Parse(dumps(dict(values)), struct_pb2.Struct())
 
 
 def from_struct(struct: struct_pb2.Struct) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import json
 import logging
 import os
 import shutil
@@ -25,6 +26,7 @@ def main() -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("services", nargs="*")
     parser.add_argument("--listen", required=True)
+    parser.add_argument("--json", action="store_true")
     parser.add_argument("--private", type=Path, help="end with the parent, and then remove this folder")
     arguments = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
@@ -47,9 +49,13 @@ def main() -> int:
         mounts = [importlib.import_module(f"rowsift_services.{name}.service").mount for name in names]
         server = Server(mounts, Runner(Store(default_store())), arguments.listen, os.environ.get("ROWSIFT_TOKEN"))
     except RowsiftError as error:
+        # A parent reads the one line that says whether the server started.
+        if arguments.private:
+            print(json.dumps({"reason": error.reason, "message": str(error)}), flush=True)
         print(f"Error: {error}", file=sys.stderr)
         return 2
-    print(f"Serving {', '.join(names)} on {server.address}", flush=True)
+    sentence = f"Serving {', '.join(names)} on {server.address}"
+    print(json.dumps({"address": server.address, "services": names}) if arguments.json else sentence, flush=True)
     # Anything that a library prints would fill a pipe that nobody reads any more.
     os.dup2(2, 1)
     stopping.wait()

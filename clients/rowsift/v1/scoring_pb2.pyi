@@ -42,7 +42,7 @@ class ScoreSpec(_message.Message):
     method: _builtins.str
     """A name from ListMethods. Default: "auto", which is resolved before hashing and may change between releases."""
     model: _builtins.str
-    """The id of the model. A method that needs none ignores it, with a notice."""
+    """The id of the model. A method that needs none ignores it, and leaves it out of the job's spec."""
     parameters: _builtins.str
     """Whose gradients count: "all", "lora", or a regular expression searched for in parameter names.
     Default: "lora" for an adapter and "all" otherwise.
@@ -107,8 +107,11 @@ class ScoreRequest(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     EXECUTION_FIELD_NUMBER: _builtins.int
     SALT_FIELD_NUMBER: _builtins.int
+    VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
     salt: _builtins.str
     """Any text; a new value makes a new job."""
+    validate_only: _builtins.bool
+    """Check the spec and start nothing."""
     @_builtins.property
     def spec(self) -> Global___ScoreSpec:
         """What to compute."""
@@ -123,10 +126,11 @@ class ScoreRequest(_message.Message):
         spec: Global___ScoreSpec | None = ...,
         execution: _common_pb2.Execution | None = ...,
         salt: _builtins.str = ...,
+        validate_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "salt", b"salt", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "salt", b"salt", "spec", b"spec", "validate_only", b"validate_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -141,7 +145,7 @@ class ScoreResponse(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def job(self) -> _jobs_pb2.Job:
-        """Its artifact is "scores"."""
+        """Its artifact is "scores". Unset for validate_only."""
 
     def __init__(
         self,

@@ -44,7 +44,9 @@ def pick_split(repo: str, available: list[str], split: str | None, part: splits.
         else:
             split = splits.choose(available, part) or available[0]
     if split not in available:
-        raise InputError(f"{repo} has no split {split!r}. Write {repo}:CONFIG:SPLIT, with one of {', '.join(available)}.")
+        raise InputError(
+            f"{repo} has no split {split!r}. Write {repo}:CONFIG:SPLIT, with one of {', '.join(available)}."
+        )
     return split
 
 

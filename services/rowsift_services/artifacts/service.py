@@ -56,7 +56,9 @@ class Artifacts(artifacts_pb2_grpc.ArtifactServiceServicer):
 
     def ListArtifacts(self, request: pb.ListArtifactsRequest, context: object) -> pb.ListArtifactsResponse:
         ids, token = rpc.page(self._store.names("artifacts"), request.page_size, request.page_token)
-        return pb.ListArtifactsResponse(artifacts=[self._message(one, whole=False) for one in ids], next_page_token=token)
+        return pb.ListArtifactsResponse(
+            artifacts=[self._message(one, whole=False) for one in ids], next_page_token=token
+        )
 
     def DownloadBlob(self, request: pb.DownloadBlobRequest, context: object) -> Iterator[pb.DownloadBlobResponse]:
         with self._store.blob_path(request.digest).open("rb") as file:

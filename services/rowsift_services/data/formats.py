@@ -79,7 +79,9 @@ class Source:
                 file.seek(0)
                 yield from pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file).read_all().to_batches()
             except (pa.ArrowException, OSError) as error:
-                raise InputError(f"{self.name} is damaged, or not what its name says ({error}). Save it again.") from None
+                raise InputError(
+                    f"{self.name} is damaged, or not what its name says ({error}). Save it again."
+                ) from None
 
     def _open(self) -> IO[bytes]:
         return cast(IO[bytes], gzip.open(self.path)) if self.name.lower().endswith(".gz") else self.path.open("rb")
@@ -97,11 +99,17 @@ class Source:
 
     def _record(self, place: str, value: Any, text: str | None = None) -> Record:
         if not isinstance(value, dict):
-            raise InputError(f'{self.name}, {place} is not an object. Write each row as one, such as {{"text": "..."}}.')
+            raise InputError(
+                f'{self.name}, {place} is not an object. Write each row as one, such as {{"text": "..."}}.'
+            )
         return Record(f"{self.name}, {place}", value, text or dumps(value))
 
     def _broken(self, line: int, error: ValueError) -> InputError:
-        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        cause = (
+            f"{error.msg.removesuffix(' at')} at column {error.colno}"
+            if isinstance(error, json.JSONDecodeError)
+            else error
+        )
         return InputError(f"{self.name}, line {line} is not valid JSON: {cause}. Mend or remove that line.")
 
     def _json_lines(self) -> Iterator[Record]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,9 @@ from rowsift.errors import InputError
 from rowsift_services.data import splits, tables
 from rowsift_services.data.formats import Record, Source
 from rowsift_services.data.layouts import Reader
-from rowsift_services.data.rows import Row, Unusable
+from rowsift_services.data.rows import Question, Row, Unusable
 
-_SUMMARY_COLUMNS = 100
+_SUMMARY_COLUMNS, _SAMPLE_ROWS = 100, 3
 
 
 class Importer:
@@ -24,6 +24,7 @@ class Importer:
         self._reader, self._notice, self._tick = Reader(columns), notice, tick
         self._layouts: Counter[str] = Counter()
         self._columns: dict[str, None] = {}
+        self._free_answers = 0
         self._unknown: InputError | None = None
 
     def run(self, sources: Sequence[Source], folder: Path) -> dict[str, Any]:
@@ -45,6 +46,8 @@ class Importer:
             "columns": [escaped(name) for name in self._columns][:_SUMMARY_COLUMNS],
             "mapped": sorted(self._reader.mapped),
             "files": len(sources),
+            "free_answers": self._free_answers,
+            "sample": list(islice(filter(None, dataset.column("preview")), _SAMPLE_ROWS)),
         }
 
     def _without_copies(self, sources: Sequence[Source]) -> list[Source]:
@@ -68,6 +71,7 @@ class Importer:
                 self._tick()
                 self._columns.update(dict.fromkeys(record.value))
                 row, subject = self._row(record)
+                self._free_answers += isinstance(row, Question) and not row.choices
                 yield tables.line(position, record.place, subject or group, record.value, record.text, row)
                 position += 1
 

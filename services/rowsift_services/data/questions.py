@@ -103,7 +103,11 @@ def free(fields: Fields, stem: str, name: str) -> Question:
     final = answer.rpartition("####")[2].strip()
     numeric = re.fullmatch(r"-?[0-9][0-9,]*(\.[0-9]+)?", final)
     return Question(
-        question=question, prompt=_cue(question), answer=final, solution=answer, grader="number" if numeric else "phrase"
+        question=question,
+        prompt=_cue(question),
+        answer=final,
+        solution=answer,
+        grader="number" if numeric else "phrase",
     )
 
 

@@ -32,7 +32,9 @@ def read_scores(source: Source) -> pa.Table:
 
 def _line(record: Record, position: int) -> dict[str, Any]:
     if not _has_score(record.value):
-        raise InputError(f"{record.place} has no 'score', only {', '.join(map(repr, record.value))}. Rename the column.")
+        raise InputError(
+            f"{record.place} has no 'score', only {', '.join(map(repr, record.value))}. Rename the column."
+        )
     values = {name.strip().lower(): value for name, value in record.value.items()}
     reason, row_hash = (None if is_blank(values.get(name)) else str(values[name]) for name in ("skipped", "row_hash"))
     if reason and reason.lower() == "false":

@@ -46,7 +46,9 @@ def load(name: str) -> dict[str, Any]:
         ) from error
     for part, task in tasks.items():
         if task.UNSAFE_CODE:
-            raise InputError(f"The task {part!r} runs code that the model writes, which Rowsift never does. Give another.")
+            raise InputError(
+                f"The task {part!r} runs code that the model writes, which Rowsift never does. Give another."
+            )
         if not set(_ACCURACIES) & set(task.aggregation()):
             raise InputError(f"The task {part!r} reports none of {', '.join(_ACCURACIES)}. Give one that does.")
     return dict(sorted(tasks.items()))
@@ -85,7 +87,9 @@ def lines(tasks: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield tables.line(position, f"{name} item {number}", name, document, dumps(document), row)
 
 
-def mark(task: Any, model: "LanguageModel", tokenizer: Any, count: int, shots: int | None, tick: Callable[[], None]) -> list[Item]:
+def mark(
+    task: Any, model: "LanguageModel", tokenizer: Any, count: int, shots: int | None, tick: Callable[[], None]
+) -> list[Item]:
     """The first `count` items of one task."""
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
@@ -111,4 +115,9 @@ def _item(sample: dict[str, Any], task: Any) -> Item:
     if task.OUTPUT_TYPE != "generate_until":
         return item | {"mode": "likelihood", "log_probabilities": [float(one[0]) for one in sample["filtered_resps"]]}
     answer = str(sample["filtered_resps"][0])
-    return item | {"mode": "generation", "output": sample["resps"][0][0], "answer": answer, "unparsed": answer == "[invalid]"}
+    return item | {
+        "mode": "generation",
+        "output": sample["resps"][0][0],
+        "answer": answer,
+        "unparsed": answer == "[invalid]",
+    }

@@ -57,7 +57,9 @@ class Judge:
 
         results = iter(model.log_probabilities([one for *_, candidates in scored for one in candidates], advance))
         for item, row, candidates in scored:
-            item |= _by_likelihood(row, [next(results) for _ in candidates]) | {"cut": any(one.cut for one in candidates)}
+            item |= _by_likelihood(row, [next(results) for _ in candidates]) | {
+                "cut": any(one.cut for one in candidates)
+            }
         if written:
             self._by_generation(model, written, advance)
         return items

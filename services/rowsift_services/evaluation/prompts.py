@@ -20,7 +20,9 @@ class Prompter:
         self._mode, self._shots = mode, shots
         self._examples = [(entry.group, entry.row) for entry in examples if isinstance(entry.row, Question)]
         if shots and not self._examples:
-            raise InputError(f"--shots {shots} needs worked questions that are not test items. Give them with --examples.")
+            raise InputError(
+                f"--shots {shots} needs worked questions that are not test items. Give them with --examples."
+            )
 
     def pose(self, row: Row, group: str) -> tuple[Mode, Row, int]:
         """The item's mode, the row as the model will read it, and how many examples precede it."""
@@ -54,7 +56,9 @@ class Prompter:
                 break
         if self._shots and len(own or self._examples) < wanted:
             subject = f" for {group}" if own and group else ""
-            raise InputError(f"--shots is {wanted}, and there are {len(own or self._examples)} examples{subject}. Lower it.")
+            raise InputError(
+                f"--shots is {wanted}, and there are {len(own or self._examples)} examples{subject}. Lower it."
+            )
         return chosen
 
 

@@ -27,7 +27,9 @@ def accuracy(marks: Marks) -> Estimate:
 
 def mean_of_groups(groups: list[Marks]) -> Estimate:
     """Wilson's interval at the number of items that would weigh as much as these groups of unequal size."""
-    return _wilson(float(np.mean([one.mean() for one in groups])), len(groups) ** 2 / sum(1 / len(one) for one in groups))
+    return _wilson(
+        float(np.mean([one.mean() for one in groups])), len(groups) ** 2 / sum(1 / len(one) for one in groups)
+    )
 
 
 def _wilson(share: float, count: float) -> Estimate:

@@ -96,7 +96,9 @@ class Evaluate(Task[EvaluateSpec]):
         for sentence in tables.describe_skipped(places, reasons, "items", "are left out"):
             self.job.add_notice(sentence)
         if len(reached := set(groups[: len(marked)])) < len(set(groups)):
-            self.job.add_notice(f"--limit takes the first items, which cover {len(reached)} of {len(set(groups))} subjects.")
+            self.job.add_notice(
+                f"--limit takes the first items, which cover {len(reached)} of {len(set(groups))} subjects."
+            )
         pq.write_table(pa.Table.from_pylist(marked, items.SCHEMA), self.scratch / items.ITEMS)
         usable = [item for item in marked if not item.get("skipped")]
         flagged = {flag: sum(bool(item.get(flag)) for item in usable) for flag in _FLAGS}

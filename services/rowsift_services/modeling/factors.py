@@ -40,7 +40,9 @@ class Rows:
 
     def blocks(self, values: Tensor) -> list[Tensor]:
         """Views of [rows, tokens, ...] that together hold every row, in order."""
-        return [values.unflatten(0, (len(self.counts), -1))] if self.even else [values[None, span] for span in self.spans]
+        return (
+            [values.unflatten(0, (len(self.counts), -1))] if self.even else [values[None, span] for span in self.spans]
+        )
 
     def sum(self, values: Tensor) -> Tensor:
         return torch.cat([widened(block).sum(1) for block in self.blocks(values)])

@@ -61,7 +61,9 @@ class Gradients:
                 self._layers[module] = roles
         self._in_head = set(model.head.modules())
         self.slow = self._probe() if slow is None else slow
-        fast = {module: {r: n for r, n in roles.items() if n not in self.slow} for module, roles in self._layers.items()}
+        fast = {
+            module: {r: n for r, n in roles.items() if n not in self.slow} for module, roles in self._layers.items()
+        }
         self._layers = {module: roles for module, roles in fast.items() if roles}
 
     def total(

@@ -30,7 +30,9 @@ def native_precision(base: Path) -> str:
     """bfloat16 on a GPU, for a model that was saved in it. Any other model may be ruined by it."""
     saved = AutoConfig.from_pretrained(base, trust_remote_code=False).dtype
     device = default_device()
-    return "bfloat16" if device.type == "cuda" and saved == torch.bfloat16 and matmul.bfloat16_pays(device) else "float32"
+    return (
+        "bfloat16" if device.type == "cuda" and saved == torch.bfloat16 and matmul.bfloat16_pays(device) else "float32"
+    )
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -41,7 +43,11 @@ def widened(tensor: Tensor) -> Tensor:
 def load_network(base: Path, adapter: Path | None, precision: str, *, trainable: bool = False) -> Any:
     try:
         network, report = AutoModelForCausalLM.from_pretrained(
-            base, dtype=getattr(torch, precision), use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            base,
+            dtype=getattr(torch, precision),
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
         )
     except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).splitlines()[0]
@@ -64,7 +70,9 @@ def _with_adapter(network: Any, adapter: Path, trainable: bool) -> Any:
         network = get_peft_model(network, config)
         report = network.load_adapter(str(adapter), "default", is_trainable=trainable)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise InputError(f"The adapter does not fit its base model: {str(error)[:400]} Check its configuration.") from error
+        raise InputError(
+            f"The adapter does not fit its base model: {str(error)[:400]} Check its configuration."
+        ) from error
     if strays := [*report.missing_keys, *report.unexpected_keys]:
         raise InputError(f"The adapter does not fit its base model, at {strays[0]}. Check its configuration.")
     return network

@@ -37,7 +37,9 @@ class Guard(grpc.ServerInterceptor):
         handler = continuation(handler_call_details)
         if handler is None or handler_call_details.method.startswith(_OPEN):
             return handler
-        shape = "_".join("stream" if many else "unary" for many in (handler.request_streaming, handler.response_streaming))
+        shape = "_".join(
+            "stream" if many else "unary" for many in (handler.request_streaming, handler.response_streaming)
+        )
         method = getattr(handler, shape)
         given = dict(handler_call_details.invocation_metadata).get("authorization", "")
 

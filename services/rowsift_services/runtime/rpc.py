@@ -57,7 +57,9 @@ def resolve(store: Store, artifact_id: MaybeId, kind: str) -> MaybeId:
     return artifact_id if artifact_id is None else manifests.load(store, artifact_id, kind).id
 
 
-def start(runner: Runner, task: type[Task[Any]], spec: Spec, versions: dict[str, str], request: Message) -> jobs_pb2.Job:
+def start(
+    runner: Runner, task: type[Task[Any]], spec: Spec, versions: dict[str, str], request: Message
+) -> jobs_pb2.Job:
     fields = as_dict(request)
     return job_message(runner, runner.submit(task, spec, versions, fields.get("salt", ""), fields.get("execution")))
 

@@ -40,7 +40,9 @@ class Server:
         try:
             port = self._server.add_insecure_port(listen)
         except RuntimeError:
-            raise InputError(f"Cannot listen on {listen}: it is in use or not this machine's. Choose another.") from None
+            raise InputError(
+                f"Cannot listen on {listen}: it is in use or not this machine's. Choose another."
+            ) from None
         self.address = listen if listen.startswith("unix:") else f"{listen.rpartition(':')[0]}:{port}"
         self._server.start()
 

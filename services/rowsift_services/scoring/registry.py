@@ -29,14 +29,18 @@ def automatic(has_model: bool) -> str:
 def load(name: str) -> type[Method]:
     points = {point.value: point for point in entry_points(group=_GROUP, name=name)}
     if not points:
-        raise InputError(f"There is no method {name!r}.{rpc.did_you_mean(name, names())} Choose from {', '.join(names())}.")
+        raise InputError(
+            f"There is no method {name!r}.{rpc.did_you_mean(name, names())} Choose from {', '.join(names())}."
+        )
     if len(points) > 1:
         raise InputError(f"The method {name!r} is installed twice, as {' and '.join(points)}. Uninstall one.")
     (point,) = points.values()
     try:
         kind = point.load()
     except Exception as error:
-        raise InputError(f"The plug-in {name!r} ({point.value}) does not load: {error!r}. Mend or remove it.") from error
+        raise InputError(
+            f"The plug-in {name!r} ({point.value}) does not load: {error!r}. Mend or remove it."
+        ) from error
     if not (isinstance(kind, type) and issubclass(kind, Method)):
         raise InputError(f"The plug-in {name!r} ({point.value}) is not a subclass of Method. Mend or remove it.")
     # The source is read as it is imported, so that a later edit cannot lend its digest to the old code.

@@ -35,6 +35,8 @@ class Scoring(scoring_pb2_grpc.ScoringServiceServicer):
             spec.model, spec.precision, spec.encoding = model.id, asked.precision, asked.encoding
             spec.parameters = asked.parameters or ("lora" if "base" in model.summary else "all")
             versions["encoder"] = ENCODER_VERSION
+        if request.validate_only:
+            return pb.ScoreResponse()
         return pb.ScoreResponse(job=rpc.start(self._runner, Score, spec, versions, request))
 
     def ListMethods(self, request: pb.ListMethodsRequest, context: object) -> pb.ListMethodsResponse:

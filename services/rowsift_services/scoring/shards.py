@@ -54,7 +54,9 @@ class Sweep:
         shard, step = _Shard(self, entries, progress), self.passes[stage]
         last = stage == len(self.passes) - 1
         returned = step.run(shard) if shard.slots else None
-        outcome = Outcome({}, shard.skipped, sum(row.cut for row in shard.encoded), sum(len(row.ids) for row in shard.encoded))
+        outcome = Outcome(
+            {}, shard.skipped, sum(row.cut for row in shard.encoded), sum(len(row.ids) for row in shard.encoded)
+        )
         if last:
             outcome.arrays = {SCORES: shard.spread([] if returned is None else returned)}
         elif shard.slots:
@@ -118,7 +120,9 @@ class _Shard:
     def spread(self, returned: Any) -> NDArray[np.float64]:
         """The method's scores, each at its row's place."""
         if isinstance(returned, Mapping) or np.shape(returned) != (len(self.slots),):
-            raise InputError(f"The method's last pass must return one score for each of {len(self.slots)} rows. Mend it.")
+            raise InputError(
+                f"The method's last pass must return one score for each of {len(self.slots)} rows. Mend it."
+            )
         scores = np.full(len(self.skipped), np.nan)
         scores[self.slots] = returned
         for slot, score in enumerate(scores):

@@ -38,7 +38,9 @@ def count_rows(flag: str, amount: str, pool: int, eligible: int) -> int:
     if not count:
         raise InputError(f"{flag} {amount} of {pool:,} rows is less than one row. Give a larger share, or a count.")
     if count > eligible:
-        have = f"the pool has {pool:,}" if eligible == pool else f"only {eligible:,} of the pool's {pool:,} can be chosen"
+        have = (
+            f"the pool has {pool:,}" if eligible == pool else f"only {eligible:,} of the pool's {pool:,} can be chosen"
+        )
         raise InputError(f"{flag} {amount} asks for {count:,} rows, but {have}. Give at most {eligible}.")
     return count
 

@@ -127,7 +127,9 @@ class Select(_TokenizingTask[SelectSpec]):
         last = scores[order[count - 1]]
         tied = int((scores[order[:count]] == last).sum())
         if not self.spec.temperature and tied > 1 and count < len(order) and scores[order[count]] == last:
-            self.job.add_notice(f"{tied:,} of the top {count:,} rows tie with rows below them, and won by coming first.")
+            self.job.add_notice(
+                f"{tied:,} of the top {count:,} rows tie with rows below them, and won by coming first."
+            )
 
 
 def _copy_rows(source: Artifact, wanted: NDArray[np.bool_], task: Task[Any]) -> None:
@@ -209,4 +211,6 @@ class Screen(_TokenizingTask[ScreenSpec]):
             return LeakFinder({})
         items = Dataset(self.input(self.spec.benchmark, "dataset").path(tables.ROWS)).entries()
         rows = {entry.position: entry.row for entry in items if entry.row}
-        return LeakFinder({n: Text(text=self._text(row)) if isinstance(row, Tokens) else row for n, row in rows.items()})
+        return LeakFinder(
+            {n: Text(text=self._text(row)) if isinstance(row, Tokens) else row for n, row in rows.items()}
+        )

@@ -79,11 +79,16 @@ class Trainer:
         for name, value in self._parameters.items():
             value.detach().copy_(state[f"weight/{name}"])
             if f"step/{name}" in state:
-                self._optimizer.state[value] = {key: state[f"{key}/{name}"].to(value.device, copy=True) for key in _MOMENTS}
+                self._optimizer.state[value] = {
+                    key: state[f"{key}/{name}"].to(value.device, copy=True) for key in _MOMENTS
+                }
 
     def _rows_of(self, step: int) -> list[Encoded]:
         epoch, place = divmod(step, self._epoch_steps)
         if self._order[0] != epoch:
-            self._order = epoch, np.random.default_rng([self._settings.seed, 0, epoch]).permutation(len(self._rows)).tolist()
+            self._order = (
+                epoch,
+                np.random.default_rng([self._settings.seed, 0, epoch]).permutation(len(self._rows)).tolist(),
+            )
         size = self._settings.batch_size
         return [self._rows[index] for index in self._order[1][place * size : (place + 1) * size]]

@@ -55,14 +55,18 @@ class Train(Task[TrainSpec]):
         rows, summary = self._encode(encoder)
         if spec.settings.objective == "pretrain":
             rows = loop.pack(rows, encoder.max_length)
-        precision = self.decide("precision", lambda: native_precision(base)) if spec.precision == "auto" else spec.precision
+        precision = (
+            self.decide("precision", lambda: native_precision(base)) if spec.precision == "auto" else spec.precision
+        )
         network = networks.prepare(base, adapter, spec.settings, precision)
         trainer = loop.Trainer(network, rows, spec.settings, bfloat16=precision == "bfloat16")
         trainer.model.batch_tokens = self.batch_tokens or trainer.model.batch_tokens
         self._train(trainer)
 
         origin = models.as_base(start)
-        name, commit = (origin["hub"]["repo"], origin["hub"]["commit"]) if "hub" in origin else (origin["artifact"], None)
+        name, commit = (
+            (origin["hub"]["repo"], origin["hub"]["commit"]) if "hub" in origin else (origin["artifact"], None)
+        )
         networks.save(network, self.scratch, adapter, name, commit)
         encoder.vocabulary.tokenizer.save_pretrained(self.scratch)
         self._save_optimizer(trainer)

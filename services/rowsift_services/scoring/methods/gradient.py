@@ -35,5 +35,7 @@ class GradDot(Method):
 class GradSim(GradDot):
     """Cosine between the loss gradients of the row and of each reference."""
 
-    meaning = "The mean cosine over the references, from -1 to 1. Higher means that a step on the row suits them better."
+    meaning = (
+        "The mean cosine over the references, from -1 to 1. Higher means that a step on the row suits them better."
+    )
     unit = True

@@ -1,0 +1,5 @@
+"""`python -m rowsift`."""
+
+from rowsift.cli import main
+
+main()

@@ -1,0 +1,139 @@
+"""A stored result, and the ways to get it out."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rowsift import _outputs
+from rowsift._connection import Connection
+from rowsift._exports import Records
+from rowsift._places import StrPath
+from rowsift._records import dumps
+from rowsift._terminal import log
+from rowsift._wire import from_struct
+from rowsift.errors import InputError, _writing
+from rowsift.v1 import artifacts_pb2
+
+_TABLES = {"dataset": "rows.parquet", "scores": "scores.parquet", "result": "items.parquet"}
+_TYPED = "typed.parquet"
+# Says which files of a model folder Rowsift wrote, and so may replace.
+RECEIPT = "rowsift.json"
+
+
+class Artifact:
+    """An immutable result in the store. Any call takes it in place of the file or the model that it stands for.
+
+    `kind` is "dataset", "scores", "model", "result" or "comparison". `summary` has its counts and figures, `spec` the
+    settings that made it, `inputs` the ids of what it was made from, and `notices` what you should know about it.
+    """
+
+    def __init__(self, connection: Connection, artifact_id: str) -> None:
+        self._connection = connection
+        request = artifacts_pb2.GetArtifactRequest(id=artifact_id)
+        manifest = connection.call(connection.artifacts.GetArtifact, request).artifact
+        self.id: str = manifest.id
+        self.kind: str = manifest.kind
+        self.summary: dict[str, Any] = from_struct(manifest.summary)
+        self.spec: dict[str, Any] = from_struct(manifest.spec)
+        self.inputs: list[str] = list(manifest.inputs)
+        self.notices: list[str] = list(manifest.notices)
+        self._files: dict[str, str] = {file.name: file.digest for file in manifest.files}
+
+    def __repr__(self) -> str:
+        return f"<Artifact {self.id[: len(self.kind) + 13]}>"
+
+    def records(self) -> list[dict[str, Any]]:
+        """A dataset's rows as you gave them, the score of each row, or a result's mark for each item."""
+        with self._records() as records:
+            return [json.loads(line) for line in records.lines()]
+
+    def table(self) -> pa.Table:
+        """The records as an Arrow table, whose `to_pandas()` gives a frame."""
+        with self._records() as records:
+            return records.table()
+
+    def save(self, output: StrPath) -> None:
+        """Writes a model to a folder, or records to a file in the format of its extension."""
+        if self.kind == "model":
+            self._save_model(check_model_folder(output))
+            return
+        path = _outputs.check_file(output).resolve()
+        with self._records() as records, _outputs.staged(path.parent, output) as stage:
+            records.write(stage / path.name)
+
+    @contextmanager
+    def _file(self, name: str) -> Iterator[pq.ParquetFile]:
+        with _writing("a temporary file"), tempfile.TemporaryFile() as file:
+            self._connection.download(self._files[name], file)
+            yield pq.ParquetFile(file)
+
+    @contextmanager
+    def _records(self) -> Iterator[Records]:
+        if self.kind not in _TABLES:
+            raise InputError(f"A {self.kind} has no records. Read its summary instead.")
+
+        def typed() -> pa.Table:
+            with self._file(_TYPED) as file:
+                return file.read()
+
+        with self._file(_TABLES[self.kind]) as file:
+            if self.kind == "dataset":
+                yield Records(
+                    lambda: (
+                        line for batch in file.iter_batches(1024, columns=["record"]) for line in batch[0].to_pylist()
+                    ),
+                    typed if _TYPED in self._files else None,
+                )
+            else:
+                yield Records(
+                    lambda: (dumps(one) for batch in file.iter_batches() for one in batch.to_pylist()), file.read
+                )
+
+    def _save_model(self, folder: Path) -> None:
+        if not self._files:
+            raise InputError(f"This model's files are on the hub. Download {self.summary['hub']['repo']} from there.")
+        stale = _receipted(folder) - self._files.keys()
+        with _outputs.staged(folder, folder) as stage:
+            for name, digest in self._files.items():
+                (stage / name).parent.mkdir(parents=True, exist_ok=True)
+                with (stage / name).open("wb") as file:
+                    self._connection.download(digest, file)
+            if base := self.summary.get("base", {}).get("artifact"):
+                self._name_base(stage / "adapter_config.json", base)
+            (stage / RECEIPT).write_text(json.dumps({"artifact": self.id, "files": sorted(self._files)}, indent=2))
+        for name in stale:
+            (folder / name).unlink()
+
+    def _name_base(self, config: Path, base: str) -> None:
+        place = self._connection.model_folders.get(base)
+        config.write_text(
+            json.dumps(json.loads(config.read_bytes()) | {"base_model_name_or_path": str(place or base)}, indent=2)
+        )
+        if place is None:
+            log.warning(
+                f"The adapter's base is in the store. To use it elsewhere, run `rowsift artifacts {base[:18]} -o DIR`."
+            )
+
+
+def check_model_folder(output: StrPath, inputs: Iterable[object] = ()) -> Path:
+    """A model may replace one that Rowsift wrote, which is still in the store, and no other."""
+    folder = _outputs.check_folder(output, inputs=inputs)
+    patterns = ("*config.json", "*.safetensors", "*.bin", "tokenizer*", "*.jinja")
+    if theirs := sorted({path.name for pattern in patterns for path in folder.glob(pattern)} - _receipted(folder)):
+        raise InputError(f"{folder} already holds {theirs[0]}, which Rowsift did not write. Give another folder.")
+    return folder
+
+
+def _receipted(folder: Path) -> set[str]:
+    """The files in a folder that its receipt lists."""
+    try:
+        listed = set(json.loads((folder / RECEIPT).read_bytes())["files"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return set()
+    return listed & {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}

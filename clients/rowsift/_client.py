@@ -1,0 +1,355 @@
+"""The Python interface. Every command of the command line is one method here."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import Any, Self
+
+from google.protobuf import json_format
+
+from rowsift import _outputs, _terminal
+from rowsift._artifact import Artifact, check_model_folder
+from rowsift._connection import Connection
+from rowsift._places import StrPath
+from rowsift._steps import Steps, encoding
+from rowsift._wire import from_struct
+from rowsift.v1 import artifacts_pb2, jobs_pb2, scoring_pb2
+from rowsift.workflows import _curate, _demo
+
+# A path, a folder, a hub id, an artifact or its id, a list of dicts, a pandas frame or a `datasets.Dataset`.
+Rows = Any
+# A hub id, a folder with a full model or an adapter, or an artifact or its id.
+Model = StrPath | Artifact
+
+
+def connect(
+    target: str | None = None, *, store: StrPath | None = None, token: str | None = None, progress: bool = True
+) -> "Client":
+    """Connects to a server, or with no target starts the services in a child process that ends with this one.
+
+    `target`, `store` and `token` default to ROWSIFT_TARGET, ROWSIFT_STORE and ROWSIFT_TOKEN. Progress goes to standard
+    error, and notices to the "rowsift" logger.
+    """
+    target = target or os.environ.get("ROWSIFT_TARGET")
+    return Client(Connection(target, store, token or os.environ.get("ROWSIFT_TOKEN")), progress)
+
+
+class Client:
+    """`connect` makes one. A call that was made before returns its stored result, and one that was cut off resumes.
+
+    Arguments that several methods share:
+
+    - `columns` maps Rowsift's fields to your columns, as in `{"prompt": "q"}`.
+    - `precision` is "auto", "float32", "bfloat16" or "float64".
+    - `template` is "model", "plain", "datelm" or a Jinja file. `max_length` cuts rows, in tokens. `eos` says whether
+      the end-of-text token is a target.
+    - `batch_tokens` is the most tokens in one batch. It changes speed and memory, and results only by rounding.
+    - `fresh` computes again instead of reusing a stored result.
+    """
+
+    def __init__(self, connection: Connection, progress: bool) -> None:
+        self._connection, self._progress = connection, progress
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def inspect(self, file: Rows, *, columns: Mapping[str, str] | None = None) -> Artifact:
+        """Reads rows into a dataset, whose summary has their `kind`, their number in `rows`, and a `sample`."""
+        steps = self._steps(columns)
+        dataset = steps.dataset(file, "rows")
+        steps.check_columns()
+        return dataset
+
+    def score(
+        self,
+        pool: Rows,
+        reference: Rows = None,
+        *,
+        method: str = "auto",
+        model: Model | None = None,
+        parameters: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        output: StrPath | None = None,
+        columns: Mapping[str, str] | None = None,
+        precision: str = "auto",
+        template: StrPath | None = None,
+        max_length: int | None = None,
+        eos: bool = True,
+        batch_tokens: int | None = None,
+        fresh: bool = False,
+    ) -> Artifact:
+        """Scores every pool row against the references. Its records have `row`, `score`, `skipped` and `row_hash`.
+
+        `parameters` is "all", "lora" or a regular expression, and `options` are the method's own.
+        """
+        if output is not None:
+            _outputs.check_file(output, (pool, reference))
+        steps = self._steps(columns, batch_tokens, fresh)
+        rows = steps.dataset(pool, "pool")
+        references = None if reference is None else steps.dataset(reference, "references")
+        steps.check_columns()
+        used = model is not None and steps.needs_model(method)
+        scores = steps.score(
+            "Scoring",
+            options,
+            pool=rows,
+            references=references,
+            method=method,
+            model=steps.model(model) if used else None,
+            parameters=parameters,
+            precision=precision,
+            encoding=encoding(template, max_length, eos),
+        )
+        if model is not None and not used:
+            steps.notice(f"{method} needs no model, so --model is ignored.")
+        return _saved(scores, output)
+
+    def select(
+        self,
+        pool: Rows,
+        scores: Rows,
+        *,
+        keep: int | str | None = None,
+        drop: int | str | None = None,
+        keep_tokens: int | None = None,
+        temperature: float | None = None,
+        seed: int | None = None,
+        model: Model | None = None,
+        output: StrPath | None = None,
+        columns: Mapping[str, str] | None = None,
+        template: StrPath | None = None,
+        max_length: int | None = None,
+        eos: bool = True,
+        fresh: bool = False,
+    ) -> Artifact:
+        """Keeps or drops the highest-scoring rows: a count, or a share such as "10%". The rows stay in pool order.
+
+        `keep_tokens` is a budget in `model`'s tokens. With a `temperature` the draw is Gumbel-top-k.
+        """
+        if output is not None:
+            _outputs.check_file(output, (pool, scores))
+        steps = self._steps(columns, fresh=fresh)
+        rows = steps.dataset(pool, "pool")
+        steps.check_columns()
+        chosen = steps.select(
+            pool=rows,
+            scores=steps.scores(scores),
+            keep=keep,
+            drop=drop,
+            keep_tokens=keep_tokens,
+            temperature=temperature,
+            seed=seed,
+            model=steps.model(model) if model is not None and keep_tokens else None,
+            encoding=encoding(template, max_length, eos),
+        )
+        return _saved(chosen, output)
+
+    def train(
+        self,
+        data: Rows,
+        model: Model,
+        *,
+        output: StrPath | None = None,
+        columns: Mapping[str, str] | None = None,
+        precision: str = "auto",
+        template: StrPath | None = None,
+        max_length: int | None = None,
+        eos: bool = True,
+        batch_tokens: int | None = None,
+        fresh: bool = False,
+        **settings: Any,
+    ) -> Artifact:
+        """Trains a LoRA adapter, or all weights with `tuning="full"`.
+
+        `settings` are those of `rowsift train`, such as `epochs`, `batch_size`, `learning_rate` and `seed`.
+        """
+        if output is not None:
+            check_model_folder(output, (data, model))
+        steps = self._steps(columns, batch_tokens, fresh)
+        rows = steps.dataset(data, "data")
+        steps.check_columns()
+        trained = steps.train(
+            "Training",
+            settings,
+            data=rows,
+            model=steps.model(model),
+            precision=precision,
+            encoding=encoding(template, max_length, eos),
+        )
+        if output is not None:
+            check_model_folder(output, self._connection.model_folders.values())
+        return _saved(trained, output)
+
+    def eval(
+        self,
+        benchmark: Rows,
+        model: Model,
+        *,
+        mode: str | None = None,
+        limit: int | None = None,
+        shots: int | None = None,
+        examples: Rows = None,
+        max_new_tokens: int | None = None,
+        output: StrPath | None = None,
+        columns: Mapping[str, str] | None = None,
+        precision: str = "auto",
+        template: StrPath | None = None,
+        max_length: int | None = None,
+        batch_tokens: int | None = None,
+        fresh: bool = False,
+    ) -> Artifact:
+        """Measures a model. The summary has `metrics` and their 95% `intervals`, and the records are the items' marks.
+
+        `benchmark` may also be "lm-eval:TASK". `mode` is "likelihood", "letter" or "generation".
+        """
+        if output is not None:
+            _outputs.check_file(output, (benchmark, examples))
+        steps = self._steps(columns, batch_tokens, fresh)
+        items, worked = steps.test_items(benchmark, examples, shots)
+        steps.check_columns()
+        result = steps.evaluate(
+            "Evaluating",
+            benchmark=items,
+            model=steps.model(model),
+            mode=mode,
+            limit=limit,
+            shots=shots,
+            examples=worked,
+            max_new_tokens=max_new_tokens,
+            precision=precision,
+            encoding=encoding(template, max_length, None),
+        )
+        return _saved(result, output)
+
+    def curate(
+        self,
+        pool: Rows,
+        reference: Rows = None,
+        benchmark: Rows = None,
+        model: Model | None = None,
+        *,
+        output: StrPath | None = None,
+        method: str = "auto",
+        parameters: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        keep: int | str | None = None,
+        keep_tokens: int | None = None,
+        temperature: float | None = None,
+        keep_leaks: bool = False,
+        train: bool = True,
+        metric: str = "acc",
+        mode: str | None = None,
+        limit: int | None = None,
+        shots: int | None = None,
+        examples: Rows = None,
+        max_new_tokens: int | None = None,
+        columns: Mapping[str, str] | None = None,
+        precision: str = "auto",
+        template: StrPath | None = None,
+        max_length: int | None = None,
+        eos: bool = True,
+        batch_tokens: int | None = None,
+        fresh: bool = False,
+        **settings: Any,
+    ) -> dict[str, Any]:
+        """Chooses rows, by default 10%, and tests them against BM25's choice, three random draws and no training.
+
+        It returns the summary, and writes selected.jsonl, summary.json and report.html into `output`. With
+        `train=False` it stops once the rows are chosen. Other arguments are those of the steps above.
+        """
+        plan = _curate.Plan(
+            pool=pool,
+            reference=reference,
+            benchmark=benchmark,
+            examples=examples,
+            model=model,
+            options=options,
+            scoring={"method": method, "parameters": parameters},
+            budget={"keep": "10%" if keep is None and keep_tokens is None else keep, "keep_tokens": keep_tokens},
+            temperature=temperature,
+            keep_leaks=keep_leaks,
+            training=settings if train else None,
+            evaluation={"mode": mode, "limit": limit, "shots": shots, "max_new_tokens": max_new_tokens},
+            metric=metric,
+            precision=precision,
+            encoding=encoding(template, max_length, eos),
+        )
+        return _curate.run(self._steps(columns, batch_tokens, fresh), plan, output)
+
+    def demo(self, output: StrPath = "rowsift-demo", *, precision: str = "auto", fresh: bool = False) -> dict[str, Any]:
+        """Runs `curate` on a small model-written sample, with pythia-70m."""
+        return self.curate(**_demo.arguments(), output=output, precision=precision, fresh=fresh)
+
+    def methods(self) -> list[dict[str, Any]]:
+        """The scoring methods that the server has, each with its `name`, `description` and default `options`."""
+        listed = self._connection.call(self._connection.scoring.ListMethods, scoring_pb2.ListMethodsRequest())
+        return [
+            {
+                "name": one.name,
+                "description": one.description,
+                "needs_model": one.needs_model,
+                "needs_references": one.needs_references,
+                "options": from_struct(one.options),
+                "error": one.error or None,
+            }
+            for one in listed.methods
+        ]
+
+    def jobs(self, *, limit: int | None = None) -> list[dict[str, Any]]:
+        """The store's jobs, newest first."""
+        pages = self._pages(self._connection.jobs.ListJobs, jobs_pb2.ListJobsRequest)
+        return list(islice((_job(job) for page in pages for job in page.jobs), limit))
+
+    def job(self, job_id: str, *, wait: bool = False) -> dict[str, Any]:
+        """One job, by its id or the start of it. With `wait`, once it is no longer running."""
+        job = self._connection.call(self._connection.jobs.GetJob, jobs_pb2.GetJobRequest(id=job_id)).job
+        if wait:
+            with _terminal.progress(f"Job {job.id[:12]}", shown=self._progress) as show:
+                job = self._connection.follow(job, lambda update: show(update.progress))
+        return _job(job)
+
+    def cancel(self, job_id: str) -> dict[str, Any]:
+        """Stops a job after its current batch. Its finished work is kept, and asking for it again resumes it."""
+        self._connection.call(self._connection.jobs.CancelJob, jobs_pb2.CancelJobRequest(id=job_id))
+        return self.job(job_id, wait=True)
+
+    def artifacts(self, *, limit: int | None = None) -> list[dict[str, Any]]:
+        """The store's artifacts, newest first, each with its `id`, `kind`, `summary` and `inputs`."""
+        pages = self._pages(self._connection.artifacts.ListArtifacts, artifacts_pb2.ListArtifactsRequest)
+        listed = (one for page in pages for one in page.artifacts)
+        return [
+            {"id": one.id, "kind": one.kind, "summary": from_struct(one.summary), "inputs": list(one.inputs)}
+            for one in islice(listed, limit)
+        ]
+
+    def artifact(self, artifact_id: str) -> Artifact:
+        """One artifact, by its id or the start of it."""
+        return Artifact(self._connection, artifact_id)
+
+    def _steps(self, columns: Mapping[str, str] | None, batch_tokens: int | None = None, fresh: bool = False) -> Steps:
+        return Steps(self._connection, progress=self._progress, columns=columns, batch_tokens=batch_tokens, fresh=fresh)
+
+    def _pages(self, method: Callable[..., Any], request: Callable[..., object]) -> Iterator[Any]:
+        page = self._connection.call(method, request())
+        yield page
+        while page.next_page_token:
+            page = self._connection.call(method, request(page_token=page.next_page_token))
+            yield page
+
+
+def _saved(artifact: Artifact, output: StrPath | None) -> Artifact:
+    if output is not None:
+        artifact.save(output)
+    return artifact
+
+
+def _job(job: jobs_pb2.Job) -> dict[str, Any]:
+    values = json_format.MessageToDict(job, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
+    state = values["state"].removeprefix("JOB_STATE_").lower()
+    return {"progress": None, "error": None} | values | {"state": state, "spec": from_struct(job.spec)}

@@ -1,0 +1,105 @@
+"""Works out what a user's argument is: an artifact, files, rows in memory or a hub id."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rowsift._records import FORMATS, dumps, escaped, format_of
+from rowsift.errors import InputError, NotFoundError
+
+_ARTIFACT = re.compile(r"(dataset|scores|model|result|comparison)-[0-9a-f]{6,64}")
+_HUB = re.compile(
+    r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>[\w./-]+))?(:(?P<config>[\w.-]*)(:(?P<split>\w+))?)?"
+)
+# What `datasets` and other tools keep beside the rows.
+_NOT_ROWS = re.compile(r"(dataset_(infos?|dict)|state)\.json|(readme|licen[cs]e|notice)(\..*)?", re.IGNORECASE)
+# No pickles and no code.
+_MODEL_FILES = re.compile(
+    r"(adapter_)?model.*\.safetensors(\.index\.json)?|(adapter_|generation_|tokenizer_)?config\.json|tokenizer\..*"
+    r"|(vocab|added_tokens|special_tokens_map|chat_template)\.json|(merges|vocab)\.txt|.*\.(jinja|model)"
+)
+
+
+def as_path(source: object) -> Path | None:
+    """The file or folder that a source names, if there is one."""
+    if isinstance(source, str | os.PathLike) and str(source):
+        path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path's version fails on an unknown user
+        return path if os.path.exists(path) else None  # noqa: PTH110 - and this one on a name that is too long
+    return None
+
+
+def is_artifact_id(source: object) -> bool:
+    return isinstance(source, str) and bool(_ARTIFACT.fullmatch(source)) and not as_path(source)
+
+
+def hub_parts(source: object, noun: str) -> dict[str, str]:
+    """The parts of ORG/NAME[@REVISION][:CONFIG[:SPLIT]]. What looks like a path is a missing one, and stays private."""
+    found = _HUB.fullmatch(source) if isinstance(source, str) else None
+    if not found or format_of(found["repo"]) or (noun != "model" and "/" not in found["repo"]):
+        raise NotFoundError(f"There is no {noun} at {str(source)!r}. Check the path.")
+    return {name: value for name, value in found.groupdict().items() if value}
+
+
+def data_files(path: Path) -> dict[str, Path]:
+    """By name within the folder, in the order in which people number files."""
+    if not path.is_dir():
+        return {escaped(path.name): path}
+    names = [one.relative_to(path) for one in path.rglob("*") if one.is_file()]
+    names = [one for one in names if not any(part.startswith((".", "__")) for part in one.parts)]
+    names = [one for one in names if format_of(one.name) and not _NOT_ROWS.fullmatch(one.name)]
+    if not names:
+        raise InputError(f"{path} has no file of rows. Give a folder with files that end in {', '.join(FORMATS)}.")
+    names.sort(key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(20), name.as_posix()))
+    return {escaped(name.as_posix()): path / name for name in names}
+
+
+def model_files(folder: Path) -> dict[str, Path]:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is a file. Give the model's folder, as save_pretrained wrote it.")
+    files = {one.name: one for one in sorted(folder.iterdir()) if one.is_file() and _MODEL_FILES.fullmatch(one.name)}
+    if not files.keys() & {"config.json", "adapter_config.json"}:
+        raise InputError(f"{folder} has no config.json. Give the folder that save_pretrained wrote.")
+    return files
+
+
+def adapter_base(folder: Path) -> str | Path | None:
+    """The folder or artifact that an adapter names as its base. The server looks up any other name on the hub."""
+    try:
+        name = json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    base = name if is_artifact_id(name) else as_path(name)
+    if isinstance(base, Path) and (base / "adapter_config.json").exists():
+        raise InputError(f"{folder} is an adapter of an adapter. Merge the inner one into its base first.")
+    return base
+
+
+def spill(rows: Any, folder: Path, name: str) -> Path:
+    """Rows in memory as a file: a list of dicts, a pandas frame, an Arrow table or a `datasets.Dataset`."""
+    if hasattr(rows, "with_format") and not isinstance(rows, Mapping):
+        # Its own table would ignore a shuffle, a filter or a selection.
+        rows = rows.with_format("arrow")[:] if hasattr(rows, "__len__") else rows
+    elif hasattr(rows, "iloc") and hasattr(rows, "columns"):
+        if rows.columns.has_duplicates:
+            raise InputError(f"The frame given as {name} has two columns of one name. Rename one.")
+        try:
+            rows = pa.Table.from_pandas(rows, preserve_index=False)
+        except (pa.ArrowException, UnicodeError):
+            rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
+    if isinstance(rows, pa.Table):
+        pq.write_table(rows, folder / f"{name}.parquet")
+        return folder / f"{name}.parquet"
+    if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable):
+        raise InputError(
+            f"Cannot read a {type(rows).__name__} as {name}. Give a path, a list of dicts, a pandas frame or one split "
+            "of a data set."
+        )
+    with (folder / f"{name}.jsonl").open("w", encoding="utf-8") as file:
+        file.writelines(f"{dumps(dict(row) if isinstance(row, Mapping) else row)}\n" for row in rows)
+    return folder / f"{name}.jsonl"

@@ -1,0 +1,220 @@
+"""One command's dealings with the services: each step is a job, from artifacts to an artifact."""
+
+import os
+import tempfile
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from rowsift import _sources, _terminal
+from rowsift._artifact import Artifact
+from rowsift._connection import Connection
+from rowsift._places import StrPath
+from rowsift._wire import file_digest, to_struct
+from rowsift.errors import InputError, NotFoundError, _writing
+from rowsift.v1 import artifacts_pb2, common_pb2, evaluation_pb2, jobs_pb2, scoring_pb2, selection_pb2, training_pb2
+
+M = TypeVar("M", bound=Message)
+_LM_EVAL = "lm-eval:"
+
+
+def build(kind: type[M], **fields: Any) -> M:
+    """A message from the fields that are not None. A value that it cannot hold is the user's mistake."""
+    values = {name: value.id if isinstance(value, Artifact) else value for name, value in fields.items()}
+    known = [field.name for field in kind.DESCRIPTOR.fields]
+    for name, value in values.items():
+        if name not in known:
+            raise InputError(f"There is no setting {name!r}. Choose from {', '.join(known)}.")
+        try:
+            kind(**{name: value})
+        except (TypeError, ValueError) as error:
+            negative = isinstance(value, int) and value < 0
+            raise InputError(
+                f"{name} cannot be {value!r}: {'it is below 0' if negative else error}. Give another."
+            ) from None
+    return kind(**values)
+
+
+def encoding(template: StrPath | None, max_length: int | None, eos: bool | None) -> common_pb2.Encoding:
+    """A template is a built-in name, a file or Jinja source."""
+    if template not in ("model", "plain", "datelm") and (path := _sources.as_path(template)):
+        try:
+            template = path.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"Cannot read the template {path}: {error}. Give a Jinja file in UTF-8.") from None
+    return build(common_pb2.Encoding, template=template and str(template), max_length=max_length, eos=eos)
+
+
+class Steps:
+    def __init__(
+        self,
+        connection: Connection,
+        *,
+        progress: bool,
+        columns: Mapping[str, str] | None = None,
+        batch_tokens: int | None = None,
+        fresh: bool = False,
+    ) -> None:
+        self._to, self._progress = connection, progress
+        self._columns, self._mapped = dict(columns or {}), set[str]()
+        self._seen_columns: dict[str, None] = {}
+        self._salt = uuid.uuid4().hex if fresh else ""
+        self._execution = build(common_pb2.Execution, batch_tokens=batch_tokens)
+        self.notices: list[str] = []
+
+    def notice(self, text: str) -> None:
+        if text not in self.notices:
+            self.notices.append(text)
+            _terminal.log.warning(_terminal.printable(text))
+
+    def dataset(self, source: Any, name: str, part: str = "PART_UNSPECIFIED") -> Artifact:
+        if found := self._existing(source, "dataset"):
+            return found
+        if isinstance(source, str) and source.startswith(_LM_EVAL):
+            request = build(evaluation_pb2.ImportTaskRequest, name=source.removeprefix(_LM_EVAL))
+            return self._run(f"Reading {source}", self._to.evaluation.ImportTask, request)
+        fields: dict[str, Any] = {"part": part, "columns": self._columns}
+        if isinstance(source, str | os.PathLike) and not _sources.as_path(source):
+            parts = _sources.hub_parts(source, "file or folder")
+            fields |= {"config": parts.pop("config", None), "split": parts.pop("split", None), "hub": parts}
+        else:
+            fields["files"] = self._upload_rows(source, name)
+        spec = build(artifacts_pb2.ImportDatasetSpec, **fields)
+        dataset = self._run(
+            f"Reading the {name}", self._to.artifacts.ImportDataset, artifacts_pb2.ImportDatasetRequest(spec=spec)
+        )
+        self._mapped.update(dataset.summary["mapped"])
+        self._seen_columns.update(dict.fromkeys(dataset.summary["columns"]))
+        return dataset
+
+    def check_columns(self) -> None:
+        """Once every input is read: one mapping serves them all, so it need only fit one."""
+        for field in sorted(self._columns.keys() - self._mapped):
+            raise InputError(
+                f"--column {field}={self._columns[field]} fits no input. The columns are "
+                f"{', '.join(map(repr, self._seen_columns)) or 'fixed already'}. Name one of them."
+            )
+
+    def test_items(self, source: Any, examples: Any, shots: int | None) -> tuple[Artifact, Artifact | None]:
+        """A benchmark's items, and the worked examples to go before them: those given, or its own if it needs any."""
+        items = self.dataset(source, "benchmark", "PART_TEST")
+        if examples is not None:
+            return items, self.dataset(examples, "examples")
+        wanted = items.summary.get("free_answers") if shots is None else shots
+        if wanted and items.summary.get("has_examples") and not self._existing(source, "dataset"):
+            return items, self.dataset(source, "examples", "PART_EXAMPLES")
+        return items, None
+
+    def scores(self, source: Any) -> Artifact:
+        if found := self._existing(source, "scores"):
+            return found
+        if isinstance(source, str | os.PathLike) and not ((path := _sources.as_path(source)) and not path.is_dir()):
+            raise NotFoundError(f"There is no file of scores at {str(source)!r}. Check the path.")
+        (file,) = self._upload_rows(source, "scores")
+        request = artifacts_pb2.ImportScoresRequest(spec=artifacts_pb2.ImportScoresSpec(file=file))
+        return self._run("Reading the scores", self._to.artifacts.ImportScores, request)
+
+    def model(self, source: Any) -> Artifact:
+        if found := self._existing(source, "model"):
+            return found
+        if not isinstance(source, str | os.PathLike):
+            raise InputError(f"Cannot use a {type(source).__name__} as the model. Give its folder or its hub id.")
+        if folder := _sources.as_path(source):
+            files, base = _sources.model_files(folder), _sources.adapter_base(folder)
+            spec = build(artifacts_pb2.ImportModelSpec, files=self._upload(files), base=base and self.model(base))
+        else:
+            parts = _sources.hub_parts(source, "model")
+            spec = build(artifacts_pb2.ImportModelSpec, hub={"repo": parts["repo"], "revision": parts.get("revision")})
+        model = self._run(
+            "Fetching the model", self._to.artifacts.ImportModel, artifacts_pb2.ImportModelRequest(spec=spec)
+        )
+        if folder:
+            self._to.model_folders[model.id] = folder.resolve()
+        return model
+
+    def needs_model(self, method: str) -> bool:
+        """An unknown method is left for the service to refuse."""
+        listed = self._to.call(self._to.scoring.ListMethods, scoring_pb2.ListMethodsRequest()).methods
+        return method == "auto" or any(one.name == method and one.needs_model for one in listed)
+
+    def score(self, label: str, options: Mapping[str, Any] | None, **spec: Any) -> Artifact:
+        return self._run(label, self._to.scoring.Score, self._score_request(options, spec))
+
+    def check_score(self, options: Mapping[str, Any] | None, **spec: Any) -> None:
+        self._to.call(self._to.scoring.Score, self._score_request(options, spec, validate_only=True))
+
+    def select(self, **spec: Any) -> Artifact:
+        budgets = [name for name in ("keep", "drop", "keep_tokens") if spec.get(name) is not None]
+        if len(budgets) > 1:
+            raise InputError(f"--{budgets[0]} and --{budgets[1].replace('_', '-')} are both given. Give one of them.")
+        spec |= {name: str(spec[name]) for name in budgets if name != "keep_tokens"}
+        request = selection_pb2.SelectRequest(spec=build(selection_pb2.SelectSpec, **spec), salt=self._salt)
+        return self._run("Selecting", self._to.selection.Select, request)
+
+    def screen(self, label: str, **spec: Any) -> Artifact:
+        request = selection_pb2.ScreenRequest(spec=build(selection_pb2.ScreenSpec, **spec), salt=self._salt)
+        return self._run(label, self._to.selection.Screen, request)
+
+    def train(self, label: str, settings: Mapping[str, Any], **spec: Any) -> Artifact:
+        return self._run(label, self._to.training.Train, self._train_request(settings, spec))
+
+    def check_train(self, settings: Mapping[str, Any], **spec: Any) -> None:
+        self._to.call(self._to.training.Train, self._train_request(settings, spec, validate_only=True))
+
+    def evaluate(self, label: str, **spec: Any) -> Artifact:
+        request = evaluation_pb2.EvaluateRequest(
+            spec=build(evaluation_pb2.EvaluateSpec, **spec), execution=self._execution, salt=self._salt
+        )
+        return self._run(label, self._to.evaluation.Evaluate, request)
+
+    def compare(self, results: list[Artifact], controls: list[Artifact], metric: str) -> Artifact:
+        ids = {"results": [one.id for one in results], "controls": [one.id for one in controls]}
+        request = evaluation_pb2.CompareRequest(spec=build(evaluation_pb2.CompareSpec, metric=metric, **ids))
+        return self._run("Comparing", self._to.evaluation.Compare, request)
+
+    def _score_request(self, options: Mapping[str, Any] | None, spec: dict[str, Any], **more: Any) -> Message:
+        message = build(scoring_pb2.ScoreSpec, options=to_struct(options or {}), **spec)
+        return scoring_pb2.ScoreRequest(spec=message, execution=self._execution, salt=self._salt, **more)
+
+    def _train_request(self, settings: Mapping[str, Any], spec: dict[str, Any], **more: Any) -> Message:
+        message = build(training_pb2.TrainSpec, settings=build(training_pb2.TrainSettings, **settings), **spec)
+        return training_pb2.TrainRequest(spec=message, execution=self._execution, salt=self._salt, **more)
+
+    def _run(self, label: str, method: Callable[..., Any], request: Message) -> Artifact:
+        with _terminal.progress(label, shown=self._progress) as show:
+
+            def seen(job: jobs_pb2.Job) -> None:
+                for text in job.notices:
+                    self.notice(text)
+                show(job.progress)
+
+            return Artifact(self._to, self._to.run(method, request, seen))
+
+    def _existing(self, source: Any, kind: str) -> Artifact | None:
+        if not (isinstance(source, Artifact) or _sources.is_artifact_id(source)):
+            return None
+        artifact = Artifact(self._to, source.id if isinstance(source, Artifact) else source)
+        if artifact.kind != kind:
+            raise InputError(f"{artifact.id} is not a {kind} artifact. Give an id that starts with '{kind}-'.")
+        return artifact
+
+    def _upload_rows(self, source: Any, name: str) -> list[artifacts_pb2.File]:
+        if path := _sources.as_path(source):
+            return self._upload(_sources.data_files(path))
+        with _writing("a temporary file"), tempfile.TemporaryDirectory(prefix="rowsift-") as folder:
+            return self._upload(_sources.data_files(_sources.spill(source, Path(folder), name)))
+
+    def _upload(self, files: Mapping[str, Path]) -> list[artifacts_pb2.File]:
+        digests = {}
+        for name, path in files.items():
+            if not path.is_file():
+                raise InputError(f"{path} is a pipe or a device, which cannot be read twice. Save it as a file.")
+            try:
+                digests[name] = file_digest(path)
+            except OSError as error:
+                raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+        self._to.upload({digest: files[name] for name, digest in digests.items()})
+        return [artifacts_pb2.File(name=name, digest=digest) for name, digest in digests.items()]

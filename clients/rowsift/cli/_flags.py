@@ -1,0 +1,111 @@
+"""Flags that several commands share. A flag's name is that of the Python argument that it fills."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from typing import Any
+
+from typer import Option
+
+from rowsift.errors import InputError
+
+Flags = list[inspect.Parameter]
+
+
+def flag(name: str, kind: Any, help: str, *spellings: str, default: Any = None, **more: Any) -> inspect.Parameter:
+    """A flag that is not given is left out of the call, so each default has one home."""
+    spellings = spellings or (f"--{name.replace('_', '-')}",)
+    option = Option(default, *spellings, help=help, show_default=False, **more)
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind)
+
+
+def taking(*groups: Flags) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Adds flags to a command, which gets those that were given in its **keywords."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def call(**values: Any) -> None:
+            given = {name: value for name, value in values.items() if name in named or value not in (None, [])}
+            for name, spelling in (("columns", "--column"), ("options", "--option")):
+                if name in given:
+                    given[name] = _pairs(spelling, given[name], typed=name == "options")
+            command(**given)
+
+        own = [one for one in inspect.signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
+        named, parameters = {one.name for one in own}, [*own, *(one for group in groups for one in group)]
+        call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        call.__annotations__ = {one.name: one.annotation for one in parameters}
+        return call
+
+    return decorate
+
+
+def _pairs(spelling: str, pairs: list[str], *, typed: bool) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not (key and equals) or key in values:
+            raise InputError(f"{spelling} cannot be {pair!r}. Write KEY=VALUE, once for each key.")
+        try:
+            values[key] = json.loads(value, parse_constant=str) if typed else value
+        except ValueError:
+            values[key] = value
+    return values
+
+
+JSON = [flag("as_json", bool, "Print one JSON object.", "--json", default=False)]
+STORE = [flag("store", str, "The local store. [env: ROWSIFT_STORE; default: ~/.cache/rowsift/store]", metavar="DIR")]
+TOKEN = [flag("token", str, "The server's token. [env: ROWSIFT_TOKEN]")]
+TARGET = [flag("target", str, "A server to use instead of local services. [env: ROWSIFT_TARGET]", metavar="HOST:PORT")]
+EVERYWHERE = [*JSON, *STORE, *TARGET, *TOKEN]
+
+COLUMNS = [
+    flag("columns", list[str], "Read a field from your column, as in prompt=q.", "--column", metavar="FIELD=COLUMN")
+]
+FRESH = [flag("fresh", bool, "Compute again instead of reusing a stored result.", default=False)]
+PRECISION = [flag("precision", str, "auto (default), float32, bfloat16 or float64.", metavar="NAME")]
+RUNNING = [*PRECISION, flag("batch_tokens", int, "The most tokens in a batch. Lower it to save memory.", min=1), *FRESH]
+PROMPTING = [
+    flag("template", str, "A chat template: model, plain, datelm or a Jinja file.", metavar="NAME|FILE"),
+    flag("max_length", int, "Cut rows to this many tokens."),
+]
+ENCODING = [*PROMPTING, flag("eos", bool | None, "Whether end-of-text is a target. [default: eos]", "--eos/--no-eos")]
+
+SCORING = [
+    flag("method", str, "One of `rowsift methods`. [default: rep-sim with a model, bm25 without]", metavar="NAME"),
+    flag("options", list[str], "A setting of the method.", "--option", metavar="KEY=VALUE"),
+    flag(
+        "parameters", str, "Whose gradients count. [default: lora for an adapter, else all]", metavar="all|lora|REGEX"
+    ),
+]
+BUDGET = [
+    flag("keep", str, "Keep the best rows: a count or a share.", metavar="N|P%"),
+    flag("keep_tokens", int, "Keep the best rows that fit this many of the model's tokens."),
+    flag("temperature", float, "Draw by Gumbel-top-k, for variety. [default: plain top-k]"),
+]
+TRAINING = [
+    flag("tuning", str, "lora (default) or full.", metavar="NAME"),
+    flag("objective", str, "sft (default), or pretrain to learn every token of packed rows.", metavar="NAME"),
+    flag("epochs", int, "Passes over the rows. [default: 2]"),
+    flag("batch_size", int, "Rows in one optimiser step. [default: 8]"),
+    flag("learning_rate", float, "The peak rate. [default: 2e-4 for lora, 2e-5 for full]"),
+    flag("schedule", str, "cosine (default) or wsd.", metavar="NAME"),
+    flag("warmup", float, "The share of steps that rise to the peak. [default: 0.03]"),
+    flag("decay", float, "The share of steps in which wsd decays. [default: 0.1]"),
+    flag("weight_decay", float, "On matrices only. [default: 0]"),
+    flag("beta2", float, "Adam's second beta. [default: 0.999]"),
+    flag("clip", float, "The largest gradient norm; 0 for no limit. [default: 1]"),
+    flag("lora_rank", int, "[default: 16]"),
+    flag("lora_alpha", int, "[default: twice the rank]"),
+    flag("lora_dropout", float, "[default: 0]"),
+    flag("lora_modules", str, "Layer names, joined by commas. [default: all-linear]", metavar="NAMES"),
+    flag("seed", int, "Seeds the adapter, the order of rows and any random draw. [default: 0]"),
+]
+EVALUATION = [
+    flag("limit", int, "Use only the first test items."),
+    flag("mode", str, "likelihood, letter or generation. [default: generation for free answers]", metavar="NAME"),
+    flag("shots", int, "Worked examples before each question. [default: up to 8 for generation, else 0]"),
+    flag("examples", str, "Where they come from. [default: the benchmark folder's own]", metavar="FILE"),
+    flag("max_new_tokens", int, "The longest generated answer. [default: 512]"),
+]

@@ -1,0 +1,140 @@
+"""Each command's result as text for a person. `--json` prints the same values."""
+
+import json
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rowsift._terminal import duration
+
+Result = dict[str, Any]
+
+
+def as_json(result: Result) -> str:
+    return json.dumps(result, indent=2)
+
+
+def _table(*rows: Sequence[object]) -> str:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, map(str, row), widths)).rstrip() for row in rows)
+
+
+def _short(artifact_id: str) -> str:
+    kind, _, digest = artifact_id.partition("-")
+    return f"{kind}-{digest[:12]}" if digest else ""
+
+
+def _counted(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name} ({count:,})" for name, count in counts.items())
+
+
+def _difference(one: Result | None) -> str:
+    return f"{100 * one['value']:+.1f} ({100 * one['low']:+.1f} to {100 * one['high']:+.1f})" if one else ""
+
+
+def fields(result: Result) -> str:
+    shown = {name: value for name, value in result.items() if value not in (None, "", [], {})}
+    return _table(*((name, one if isinstance(one, str) else json.dumps(one)) for name, one in shown.items()))
+
+
+def dataset(result: Result) -> str:
+    facts = {
+        "rows": f"{result['rows']:,}"
+        + (f", of which {result['skipped']:,} cannot be used" if result["skipped"] else ""),
+        "kind": _counted(result["kinds"]),
+        "layout": _counted(result.get("layouts", {})),
+        "columns": ", ".join(result.get("columns", [])),
+        "artifact": _short(result["id"]),
+    }
+    return "\n\n".join(
+        [fields(facts), *(textwrap.indent(text, "| ", lambda _: True) for text in result.get("sample", []))]
+    )
+
+
+def scores(result: Result) -> str:
+    return (
+        f"Scored {result['rows'] - result['skipped']:,} of {result['rows']:,} rows by {result['method']} into "
+        f"{result['output']} ({_short(result['id'])}).\n{result['meaning']}"
+    )
+
+
+def selection(result: Result) -> str:
+    tokens = f", with {result['tokens']:,} tokens," if "tokens" in result else ""
+    return f"Wrote {result['rows']:,} of {result['pool_rows']:,} rows{tokens} to {result['output']} ({_short(result['id'])})."
+
+
+def training(result: Result) -> str:
+    return (
+        f"Trained on {result['rows']:,} rows ({result['tokens']:,} tokens) for {result['steps']:,} steps. The first "
+        f"step's loss was {result['first_loss']:.3f} and the last's {result['last_loss']:.3f}.\n"
+        f"Wrote {result['output']} ({_short(result['id'])})."
+    )
+
+
+def result(result: Result) -> str:
+    rows = [
+        (name, f"{100 * result['metrics'][name]:.1f}%", f"{100 * low:.1f} to {100 * high:.1f}")
+        for name, (low, high) in result["intervals"].items()
+    ]
+    how = f"{result['items']:,} items, by {' and '.join(result['modes'])}, {result['shots']}-shot"
+    return f"{_table(('metric', 'value', '95% interval'), *rows)}\n\n{how} ({_short(result['id'])})"
+
+
+def curation(result: Result) -> str:
+    rows = [
+        (
+            arm["name"],
+            f"{arm['rows']:,}",
+            f"{arm['tokens']:,}",
+            f"{100 * arm['value']:.1f}%",
+            _difference(arm["versus_random"]),
+        )
+        for arm in result["arms"]
+    ]
+    table = [_table(("arm", "rows", "tokens", result["metric"], "less random (95% interval)"), *rows)] if rows else []
+    folder = Path(result["output"])
+    return "\n\n".join(
+        [result["sentence"], *table, f"Rows:   {folder / 'selected.jsonl'}\nReport: {folder / 'report.html'}"]
+    )
+
+
+def methods(result: Result) -> str:
+    rows = []
+    for one in result["methods"]:
+        needs = ", ".join(name for name in ("model", "references") if one[f"needs_{name}"])
+        rows.append((one["name"], needs, one["error"] or one["description"]))
+        if one["options"]:
+            rows.append(("", "", "Options: " + " ".join(f"{key}={value}" for key, value in one["options"].items())))
+    return _table(("method", "needs", "description"), *rows)
+
+
+def jobs(result: Result) -> str:
+    def outcome(job: Result) -> str:
+        if progress := job["progress"]:
+            left = f", {duration(progress['seconds_left'])} left" if "seconds_left" in progress else ""
+            return f"{progress['stage']} {progress['fraction']:.0%}{left}"
+        return textwrap.shorten(job["error"]["message"], 70) if job["error"] else _short(job["artifact"])
+
+    rows = [
+        (
+            job["id"][:12],
+            job["kind"],
+            job["state"],
+            job["create_time"][:16].replace("T", " "),
+            duration(job["seconds"]),
+            outcome(job),
+        )
+        for job in result["jobs"]
+    ]
+    return _table(("job", "kind", "state", "created (UTC)", "took", "result"), *rows) if rows else "There are no jobs."
+
+
+def artifacts(result: Result) -> str:
+    def gist(summary: Result) -> str:
+        known = {key: summary[key] for key in ("method", "rows", "items", "steps") if key in summary}
+        known |= summary.get("hub", {}) | {name: round(value, 4) for name, value in summary.get("metrics", {}).items()}
+        return " ".join(f"{key}={value}" for key, value in known.items())
+
+    rows = [(_short(one["id"]), gist(one["summary"])) for one in result["artifacts"]]
+    return _table(("artifact", "summary"), *rows) if rows else "There are no artifacts."

@@ -1,0 +1,141 @@
+"""What a curation found, as plain values and sentences."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import pyarrow.compute as pc
+
+from rowsift._artifact import Artifact
+from rowsift._sources import as_path
+
+_EXTREMES = 10
+# Arms whose tokens differ by more than this factor are no longer alike in all but their rows.
+_UNEVEN_TOKENS = 2
+_UNEVEN_UNPARSED = 0.05
+_METRICS = {"acc": "accuracy", "acc_norm": "length-normalised accuracy"}
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    # "chosen", "bm25", "untrained" or "random".
+    role: str
+    rows: Artifact | None
+    model: Artifact | None
+    result: Artifact
+
+
+def judge(method: str, selected: Artifact, arms: list[Arm], comparison: Artifact | None) -> dict[str, Any]:
+    rows = f"the {selected.summary['rows']:,} rows that {method} chose"
+    if comparison is None:
+        return {"verdict": "not tested", "sentence": f"Nothing was trained, so {rows} are not tested.", "arms": []}
+    compared = [*comparison.summary["results"], *comparison.summary["controls"]]
+    described = [_describe(arm, figures) for arm, figures in zip(arms, compared, strict=True)]
+    gain = described[0]["versus_random"]
+    size = f"{100 * abs(gain['value']):.1f} points of {_METRICS[comparison.summary['metric']]}"
+    sentence = {
+        "better": f"Training on {rows} beat random selection by {size}",
+        "worse": f"Training on {rows} lost to random selection by {size}",
+    }.get(gain["verdict"], f"There is no detectable difference between {rows} and random selection")
+    sentence += f" (95% interval {100 * gain['low']:+.1f} to {100 * gain['high']:+.1f} points)"
+    untrained = next(arm for arm in described if arm["role"] == "untrained")
+    if untrained["chosen_versus_this"]["verdict"] == "worse":
+        sentence += ", and the untrained model is better than the trained one"
+    elif gain["verdict"] == "better" and untrained["chosen_versus_this"]["verdict"] != "better":
+        sentence += ", but with no detectable gain over the untrained model"
+    return {
+        "verdict": gain["verdict"],
+        "sentence": f"{sentence}.",
+        "random_mean": comparison.summary["control_mean"],
+        "arms": described,
+    }
+
+
+def _describe(arm: Arm, figures: dict[str, Any]) -> dict[str, Any]:
+    trained, result = arm.model.summary if arm.model else {}, arm.result.summary
+    generated = "generation" in result["modes"]
+    return {
+        "name": arm.name,
+        "role": arm.role,
+        "rows": trained.get("rows", 0),
+        "tokens": trained.get("tokens", 0),
+        "target_tokens": trained.get("target_tokens", 0),
+        **{key: figures[key] for key in ("value", "low", "high")},
+        "versus_random": figures.get("versus_controls"),
+        "chosen_versus_this": figures.get("first_versus_this"),
+        "metrics": result["metrics"],
+        "items": result["items"],
+        "unparsed": result["unparsed"] if generated else None,
+        "cut_off": result["cut_off"] if generated else None,
+        "artifacts": {"rows": arm.rows and arm.rows.id, "model": arm.model and arm.model.id, "result": arm.result.id},
+    }
+
+
+def cautions(arms: list[dict[str, Any]]) -> list[str]:
+    """Reasons to doubt that the verdict is about the rows."""
+    if not arms:
+        return []
+    chosen, draws, found = arms[0], [arm for arm in arms if arm["role"] == "random"], []
+    tokens = mean(arm["tokens"] for arm in draws)
+    if not 1 / _UNEVEN_TOKENS <= chosen["tokens"] / tokens <= _UNEVEN_TOKENS:
+        found.append(
+            f"The chosen rows have {chosen['tokens']:,} tokens, and a random draw about {tokens:,.0f}. For arms of "
+            "equal tokens, use --keep-tokens."
+        )
+    if chosen["unparsed"] is not None:
+        unparsed = mean(arm["unparsed"] for arm in draws)
+        if abs(chosen["unparsed"] - unparsed) > _UNEVEN_UNPARSED * chosen["items"]:
+            found.append(
+                f"{chosen['unparsed']:,} answers of the chosen arm could not be parsed, and about {unparsed:,.0f} of a "
+                "random draw's. Part of the difference may be one of format."
+            )
+    if not any(arm["value"] for arm in arms):
+        found.append("No arm got any item right, so this benchmark cannot tell them apart. Use an easier one.")
+    return found
+
+
+def name_of(source: Any) -> str | None:
+    """A report is passed on, so it names a file without the folders above it."""
+    if isinstance(source, Artifact):
+        return source.id
+    if isinstance(source, str | os.PathLike):
+        return Path(os.path.abspath(source)).name if as_path(source) else str(source)  # noqa: PTH100 - links stay
+    return None if source is None else "rows in memory"
+
+
+def counts(source: Any, screened: Artifact) -> dict[str, Any]:
+    summary = screened.summary
+    return {
+        "name": name_of(source),
+        "rows": summary["rows"],
+        "usable": summary["rows"] - summary["skipped"],
+        "leaks": summary["leaks"],
+        "leaked_items": summary["leaked_items"],
+        "artifact": screened.id,
+    }
+
+
+def first_reason(dataset: Artifact) -> str:
+    with dataset._file("rows.parquet") as file:
+        return file.read_row_group(0, ["skipped"])["skipped"][0].as_py()
+
+
+def extremes(pool: Artifact, scores: Artifact) -> dict[str, list[dict[str, Any]]]:
+    """The best and the worst of the rows that could be chosen, and some of those that hold a test item."""
+    with pool._file("rows.parquet") as file:
+        rows = file.read(["place", "preview", "skipped"]).rename_columns(["place", "text", "skipped"])
+    with pool._file("leaks.parquet") as file:
+        leaks = pc.unique(file.read()["row"])
+    scored = scores.table()
+    rows = rows.append_column("row", scored["row"]).append_column("score", scored["score"])
+    ranked = (
+        rows.filter(pc.is_null(rows["skipped"])).drop_columns("skipped").drop_null().sort_by([("score", "descending")])
+    )
+    return {
+        "top_rows": ranked[:_EXTREMES].to_pylist(),
+        "bottom_rows": ranked[max(_EXTREMES, len(ranked) - _EXTREMES) :].to_pylist()[::-1],
+        "leaked_rows": rows.take(leaks[:_EXTREMES]).drop_columns("skipped").to_pylist(),
+    }
