@@ -61,7 +61,9 @@ class Server:
         self._end = weakref.finalize(self, _end, self._process, private)
         assert self._process.stdout
         # A plug-in may print as it is imported.
-        started = next((json.loads(line) for line in self._process.stdout if line.startswith(b'{"')), {})
+        started: dict[str, str] = next(
+            (json.loads(line) for line in self._process.stdout if line.startswith(b'{"')), {}
+        )
         if "address" not in started:
             self.close()
             raise _from_reason(**started) if started else self._death()

@@ -31,7 +31,8 @@ app = typer.Typer(
 Pool = Annotated[str, Argument(metavar="POOL", help="Rows to choose from: a file, a folder, a hub id or an artifact.")]
 Reference = Annotated[str | None, Option("--reference", metavar="REF", help="A few examples of what you want.")]
 _MODEL = Option("--model", metavar="MODEL", help="A hub id, a folder (full or adapter) or an artifact.")
-Model, AnyModel = Annotated[str, _MODEL], Annotated[str | None, _MODEL]
+Model = Annotated[str, _MODEL]
+AnyModel = Annotated[str | None, _MODEL]
 File = Annotated[str, Option("-o", "--output", metavar="OUT", help="A .parquet, .jsonl, .json, .csv or .tsv file.")]
 Folder = Annotated[str, Option("-o", "--output", metavar="DIR", help="The folder to write.")]
 Limit = Annotated[int, Option("--limit", min=1, help="List at most this many.")]

@@ -61,7 +61,8 @@ def scores(result: Result) -> str:
 
 def selection(result: Result) -> str:
     tokens = f", with {result['tokens']:,} tokens," if "tokens" in result else ""
-    return f"Wrote {result['rows']:,} of {result['pool_rows']:,} rows{tokens} to {result['output']} ({_short(result['id'])})."
+    rows = f"{result['rows']:,} of {result['pool_rows']:,} rows"
+    return f"Wrote {rows}{tokens} to {result['output']} ({_short(result['id'])})."
 
 
 def training(result: Result) -> str:

@@ -7,7 +7,11 @@ from rowsift_services.data.rows import Conversation, Unusable
 
 _ROLES = {
     **{role: role for role in ("system", "user", "assistant", "tool")},
-    **{"developer": "system", "human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"},
+    "developer": "system",
+    "human": "user",
+    "gpt": "assistant",
+    "model": "assistant",
+    "observation": "tool",
 }
 
 

@@ -41,8 +41,8 @@ def load(name: str) -> dict[str, Any]:
         if _is_full_disk(error):
             raise
         raise InputError(
-            f"lm-eval cannot load {name!r}: {str(error)[:300]} If its data is out of reach, give the benchmark's files, "
-            "or a task of your own in the folder that ROWSIFT_LM_EVAL_TASKS names."
+            f"lm-eval cannot load {name!r}: {str(error)[:300]} If its data is out of reach, give the benchmark's "
+            "files, or a task of your own in the folder that ROWSIFT_LM_EVAL_TASKS names."
         ) from error
     for part, task in tasks.items():
         if task.UNSAFE_CODE:
@@ -111,7 +111,10 @@ def mark(
 
 def _item(sample: dict[str, Any], task: Any) -> Item:
     item: Item = {"acc": float(next(sample[name] for name in _ACCURACIES if name in sample))}
-    item |= {"acc_norm": float(sample.get("acc_norm", item["acc"])), "shots": task.config.num_fewshot}
+    item |= {
+        "acc_norm": float(sample["acc_norm"]) if "acc_norm" in sample else item["acc"],
+        "shots": task.config.num_fewshot,
+    }
     if task.OUTPUT_TYPE != "generate_until":
         return item | {"mode": "likelihood", "log_probabilities": [float(one[0]) for one in sample["filtered_resps"]]}
     answer = str(sample["filtered_resps"][0])

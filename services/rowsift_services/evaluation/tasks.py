@@ -53,10 +53,10 @@ class EvaluateSpec(Spec):
     benchmark: str
     model: str
     mode: Mode | None = None
-    limit: int | None = Field(None, ge=1)
+    limit: int | None = Field(default=None, ge=1)
     examples: str | None = None
     shots: int | None = None
-    max_new_tokens: int | None = Field(None, ge=1)
+    max_new_tokens: int | None = Field(default=None, ge=1)
     precision: Precision = "auto"
     encoding: Encoding = Encoding()
 

@@ -194,7 +194,7 @@ class Gradients:
         That catches every way in which a rule can be wrong: an unknown layer, a subclass that computes something else,
         a weight that is also used outside its layer, or experts that see only some of the tokens.
         """
-        rows = [Encoded(np.arange(3 + n, 11), np.arange(8 - n) >= 4) for n in range(3)]
+        rows = [Encoded(np.arange(3 + n, 11, dtype=np.int32), np.arange(8 - n) >= 4) for n in range(3)]
         batch = next(batching.for_targets(rows, 1024, self._model.device))
         kept: dict[str, list[Factor]] = {}
         with self._unfrozen(list(self._parameters)) as values:

@@ -70,7 +70,7 @@ def job_message(runner: Runner, job: Job) -> jobs_pb2.Job:
     message = jobs_pb2.Job(
         id=job.id,
         kind=request["kind"],
-        state=f"JOB_STATE_{status.state.upper()}",
+        state=jobs_pb2.JobState.Value(f"JOB_STATE_{status.state.upper()}"),
         spec=to_struct(request["spec"]),
         artifact=status.artifact or "",
         error=jobs_pb2.JobError(**status.error) if status.error else None,

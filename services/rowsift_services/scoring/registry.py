@@ -70,12 +70,15 @@ def description(kind: type[Method]) -> str:
     return inspect.cleandoc(kind.__doc__ or "").partition("\n")[0]
 
 
-@cache
 def version(kind: type[Method]) -> str:
-    """For a plug-in, it covers the source of its whole package."""
-    package = sys.modules[kind.__module__.partition(".")[0]]
-    if package.__name__ == "rowsift_services":
-        return kind.version
+    package = kind.__module__.partition(".")[0]
+    return kind.version if package == "rowsift_services" else f"{kind.version}+{_source_digest(package)}"
+
+
+@cache
+def _source_digest(name: str) -> str:
+    """Covers a plug-in's whole package, since a method may keep its logic in any file of it."""
+    package = sys.modules[name]
     files = [file for folder in getattr(package, "__path__", []) for file in sorted(Path(folder).rglob("*.py"))]
-    digests = (hashlib.sha256(file.read_bytes()).digest() for file in files or [Path(inspect.getfile(kind))])
-    return f"{kind.version}+{hashlib.sha256(b''.join(digests)).hexdigest()}"
+    digests = (hashlib.sha256(file.read_bytes()).digest() for file in files or [Path(inspect.getfile(package))])
+    return hashlib.sha256(b"".join(digests)).hexdigest()

@@ -58,8 +58,8 @@ class SelectSpec(_WithTokenizer):
     scores: str | None = None
     keep: str | None = None
     drop: str | None = None
-    keep_tokens: int | None = Field(None, gt=0)
-    temperature: float = Field(0, ge=0)
+    keep_tokens: int | None = Field(default=None, gt=0)
+    temperature: float = Field(default=0, ge=0)
     seed: int = 42
 
     @model_validator(mode="after")

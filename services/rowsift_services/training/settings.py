@@ -13,20 +13,20 @@ _WSD_HALVINGS = 4
 class Settings(Spec):
     tuning: Literal["lora", "full"] = "lora"
     objective: Literal["sft", "pretrain"] = "sft"
-    epochs: int = Field(2, ge=1)
-    batch_size: int = Field(8, ge=1)
-    learning_rate: float = Field(0, gt=0)
+    epochs: int = Field(default=2, ge=1)
+    batch_size: int = Field(default=8, ge=1)
+    learning_rate: float = Field(default=0, gt=0)
     schedule: Literal["cosine", "wsd"] = "cosine"
-    warmup: float = Field(0.03, ge=0, le=1)
-    decay: float = Field(0.1, ge=0, le=1)
-    weight_decay: float = Field(0, ge=0)
-    beta2: float = Field(0.999, ge=0, lt=1)
-    clip: float = Field(1, ge=0)
-    lora_rank: int = Field(16, ge=1)
-    lora_alpha: int = Field(0, ge=1)
-    lora_dropout: float = Field(0, ge=0, lt=1)
-    lora_modules: str = Field("all-linear", min_length=1)
-    seed: int = Field(0, ge=0)
+    warmup: float = Field(default=0.03, ge=0, le=1)
+    decay: float = Field(default=0.1, ge=0, le=1)
+    weight_decay: float = Field(default=0, ge=0)
+    beta2: float = Field(default=0.999, ge=0, lt=1)
+    clip: float = Field(default=1, ge=0)
+    lora_rank: int = Field(default=16, ge=1)
+    lora_alpha: int = Field(default=0, ge=1)
+    lora_dropout: float = Field(default=0, ge=0, lt=1)
+    lora_modules: str = Field(default="all-linear", min_length=1)
+    seed: int = Field(default=0, ge=0)
 
     @model_validator(mode="after")
     def _fill_in(self) -> Self:
