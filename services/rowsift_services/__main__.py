@@ -30,6 +30,8 @@ def main() -> int:
     parser.add_argument("--private", type=Path, help="end with the parent, and then remove this folder")
     arguments = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    # Some libraries set their own loggers to DEBUG.
+    logging.root.handlers[0].setLevel(logging.WARNING)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
     def clean_up() -> None:

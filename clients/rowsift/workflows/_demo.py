@@ -13,6 +13,6 @@ def arguments() -> dict[str, Any]:
         "benchmark": _SAMPLE / "benchmark.jsonl",
         "model": "EleutherAI/pythia-70m",
         "keep": 48,
-        "epochs": 4,
+        "epochs": 3,
         "learning_rate": 1e-3,
     }

@@ -66,7 +66,7 @@ def _with_adapter(network: Any, adapter: Path, trainable: bool) -> Any:
         config = PeftConfig.from_pretrained(adapter)
         if config.is_prompt_learning:
             raise ValueError("it learns a prompt, and only adapters of weights are supported.")
-        config.inference_mode = not trainable
+        config.inference_mode, config.base_model_name_or_path = not trainable, None
         network = get_peft_model(network, config)
         report = network.load_adapter(str(adapter), "default", is_trainable=trainable)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:

@@ -25,6 +25,8 @@ from rowsift_services.selection.leaks import LeakFinder
 if TYPE_CHECKING:
     from rowsift_services.modeling.encoding import Encoder
 
+# Ties are worth a notice once position, and not score, has picked more than this share of the rows.
+_FEW_TIES = 0.05
 _LEAKS = "leaks.parquet"
 _LEAK_REASON = "it holds a test item"
 
@@ -83,7 +85,11 @@ class Select(_TokenizingTask[SelectSpec]):
         spec, source = self.spec, self.input(self.spec.pool, "dataset")
         pool = Dataset(source.path(tables.ROWS))
         scores = self._scores(pool) if spec.scores else np.zeros(len(pool))
-        scores[[bool(reason) for reason in pool.column("skipped")]] = np.nan
+        unusable = np.array([bool(reason) for reason in pool.column("skipped")])
+        if unscored := int(np.isnan(scores[~unusable]).sum()):
+            fate = "dropped" if spec.drop else "kept"
+            self.job.add_notice(f"{unscored:,} of {len(pool):,} rows have no score, and none of them is {fate}.")
+        scores[unusable] = np.nan
         summary: dict[str, Any] = {"pool_rows": len(pool)}
         if spec.keep_tokens:
             found = [one for chunk in pool.chunks() for one in self._lengths(chunk)]
@@ -102,7 +108,8 @@ class Select(_TokenizingTask[SelectSpec]):
         chosen[order[:count]] = True
         if spec.drop and chosen.all():
             raise InputError(f"--drop {spec.drop} would leave no rows. Drop fewer than {len(pool)}.")
-        self._warn(scores, order, count)
+        if spec.scores and not spec.temperature:
+            self._note_ties(scores, order, count)
         _copy_rows(source, ~chosen if spec.drop else chosen, self)
         return self.publish("dataset", Dataset(self.scratch / tables.ROWS).summary() | summary)
 
@@ -118,15 +125,10 @@ class Select(_TokenizingTask[SelectSpec]):
                 raise InputError(f"The score of row {row} is for another row than {place}: row_hash differs. {remedy}")
         return np.array(table["score"].to_pylist(), dtype=np.float64)
 
-    def _warn(self, scores: NDArray[np.float64], order: NDArray[np.int64], count: int) -> None:
-        if not self.spec.scores:
-            return
-        if unranked := len(scores) - len(order):
-            fate = "none of them is dropped" if self.spec.drop else "none of them is kept"
-            self.job.add_notice(f"{unranked:,} of {len(scores):,} rows have no score or cannot be used, and {fate}.")
+    def _note_ties(self, scores: NDArray[np.float64], order: NDArray[np.int64], count: int) -> None:
         last = scores[order[count - 1]]
         tied = int((scores[order[:count]] == last).sum())
-        if not self.spec.temperature and tied > 1 and count < len(order) and scores[order[count]] == last:
+        if tied > max(1, _FEW_TIES * count) and count < len(order) and scores[order[count]] == last:
             self.job.add_notice(
                 f"{tied:,} of the top {count:,} rows tie with rows below them, and won by coming first."
             )

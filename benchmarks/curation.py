@@ -1,0 +1,68 @@
+"""Runs `rowsift curate` on real data: can it find the few rows that teach LAMBADA, and does it say when there are none?"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks import data
+
+Rows = list[dict[str, Any]]
+
+
+def mixed_pool() -> Rows:
+    """One row in ten is from LAMBADA. Two in ten only look like it: 60 words of a web page, and the next word."""
+    pages = [words for row in data.read("web/c4_sample.jsonl") if len(words := row["text"].split()) > 60]
+    lookalikes = [{"context": " ".join(words[:60]), "continuation": words[60]} for words in pages[:300]]
+    return [
+        *_from("lambada", data.lambada()[16:166]),
+        *_from("c4", lookalikes),
+        *_from("dolly", data.short_instructions("chat/dolly_3k.json", 450)),
+        *_from("alpaca", data.short_instructions("chat/alpaca_random_9k.json", 600)),
+    ]
+
+
+def unrelated_pool() -> Rows:
+    return [
+        *_from("dolly", data.short_instructions("chat/dolly_3k.json", 450)),
+        *_from("alpaca", data.short_instructions("chat/alpaca_random_9k.json", 1050)),
+    ]
+
+
+def _from(source: str, rows: Rows) -> Rows:
+    return [{**row, "source": source} for row in rows]
+
+
+def main() -> None:
+    pools = {"mixed": mixed_pool, "unrelated": unrelated_pool}
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `rowsift curate`.")
+    parser.add_argument("pool", choices=pools)
+    parser.add_argument("--folder", type=Path, help="default: out/POOL")
+    arguments, flags = parser.parse_known_args()
+    folder = arguments.folder or Path("out", arguments.pool)
+    folder.mkdir(parents=True, exist_ok=True)
+    pool, passages = pools[arguments.pool](), data.lambada()
+    random.Random(0).shuffle(pool)
+    for name, rows in {"pool": pool, "references": passages[:16], "lambada": passages[700:1500]}.items():
+        (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    command = "rowsift curate pool.jsonl --reference references.jsonl --benchmark lambada.jsonl --keep 150 -o curated"
+    started = time.monotonic()
+    # An empty store, so that the time is that of the whole work.
+    with tempfile.TemporaryDirectory() as store:
+        subprocess.run(
+            [sys.executable, "-m", *command.split(), "--model", data.MODEL, "--store", store, *flags],
+            cwd=folder,
+            check=True,
+        )
+    chosen = [json.loads(line)["source"] for line in (folder / "curated/selected.jsonl").read_text().splitlines()]
+    print("Chosen:", ", ".join(f"{chosen.count(source)} {source}" for source in sorted(set(chosen))))
+    print(f"Took {(time.monotonic() - started) / 60:.1f} minutes.")
+
+
+if __name__ == "__main__":
+    main()

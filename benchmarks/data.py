@@ -1,0 +1,32 @@
+"""The public data that the benchmarks read, from the folder that ROWSIFT_DATA names."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+MODEL = "EleutherAI/pythia-70m"
+_SHORT = 400
+
+
+def path(name: str) -> Path:
+    found = Path(os.environ.get("ROWSIFT_DATA", "data"), name)
+    if not found.exists():
+        sys.exit(f"There is no {found}. Set ROWSIFT_DATA to a folder laid out as docs/benchmarks.md describes.")
+    return found
+
+
+def read(name: str) -> list[dict[str, Any]]:
+    with path(name).open(encoding="utf-8") as file:
+        return json.load(file) if name.endswith(".json") else [json.loads(line) for line in file if line.strip()]
+
+
+def lambada() -> list[dict[str, Any]]:
+    return read("benchmarks/lambada/lambada_openai.jsonl")
+
+
+def short_instructions(name: str, count: int) -> list[dict[str, Any]]:
+    """The first rows whose texts come to fewer than 400 characters."""
+    fields = ("instruction", "input", "context", "output", "response")
+    return [row for row in read(name) if sum(len(row.get(field) or "") for field in fields) < _SHORT][:count]

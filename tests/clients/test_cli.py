@@ -1,0 +1,111 @@
+import json
+import resource
+import socket
+
+import pytest
+
+from tests import support
+
+POOL, REFERENCES, BENCHMARK = (support.SAMPLE / f"{name}.jsonl" for name in ("pool", "references", "benchmark"))
+
+
+def printed(done):
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_each_command_prints_text_or_one_object(cli, model, tmp_path):
+    def both(*arguments):
+        return printed(cli(*arguments)), json.loads(printed(cli(*arguments, "--json")))
+
+    text, found = both("inspect", REFERENCES)
+    assert (found["kind"], found["rows"], "conversation (8)" in text) == ("conversation", 8, True)
+    text, found = both("methods")
+    assert {one["name"] for one in found["methods"]} >= {"random", "bm25", "rep-sim", "grad-dot", "grad-sim"}
+    assert "variant=lucene" in text
+    text, scores = both("score", POOL, "--reference", REFERENCES, "--option", "k1=1.2", "-o", "new/scores.jsonl")
+    assert "Scored 222 of 222 rows by bm25" in text
+    assert list(support.read_jsonl(tmp_path / "new/scores.jsonl")[0]) == ["row", "score", "skipped", "row_hash"]
+    text, found = both("select", POOL, "--scores", "new/scores.jsonl", "--keep", "10%", "-o", "best.csv")
+    assert (found["rows"], "22 of 222 rows" in text) == (22, True)
+    text, found = both("train", "best.csv", "--model", model, "--epochs", 1, "--no-eos", "--warmup", 0, "-o", "tuned")
+    assert (found["steps"], "for 3 steps" in text) == (3, True)
+    text, found = both("eval", BENCHMARK, "--model", "tuned", "--limit", 20, "-o", "items.csv")
+    assert f"{100 * found['metrics']['acc_norm']:.1f}%" in text
+    text, found = both("jobs", "--limit", 3)
+    assert (found["jobs"][0]["state"], found["jobs"][0]["id"][:12] in text) == ("succeeded", True)
+    text, found = both("artifacts", scores["id"][:19], "-o", "again.jsonl")
+    assert (found["spec"]["options"]["k1"], scores["id"] in text) == (1.2, True)
+    assert (tmp_path / "again.jsonl").read_bytes() == (tmp_path / "new/scores.jsonl").read_bytes()
+    assert scores["id"][:19] in printed(cli("artifacts"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["score", "data/missing.jsonl", "-o", "out.csv"], "no file or folder at 'data/missing.jsonl'"),
+        (["score", "broken.jsonl", "--method", "random", "-o", "out.csv"], "broken.jsonl, line 2"),
+        (["score", "empty.jsonl", "--method", "random", "-o", "out.csv"], "empty.jsonl has no rows"),
+        (["score", POOL, "--method", "best", "-o", "out.csv"], "no method 'best'"),
+        (["score", POOL, "--column", "text=body", "-o", "out.csv"], "--column text=body"),
+        (["score", POOL, "--option", "k1", "-o", "out.csv"], "KEY=VALUE"),
+        (["score", POOL, "--method", "random", "-o", "out.xls"], "End it in"),
+        (["score", POOL, "--method", "random", "-o", "empty.jsonl/out.csv"], "Cannot write"),
+        (["score", "broken.jsonl", "--method", "random", "-o", "./broken.jsonl"], "also an input"),
+        (["score", ".", "--method", "random", "-o", "out.csv"], "the next run would read it"),
+        (["select", POOL, "--scores", "none.csv", "--keep", 1, "-o", "out.csv"], "no file of scores"),
+        (["select", POOL, "--scores", POOL, "--keep", 1, "-o", "out.csv"], "has no 'score'"),
+        (["eval", BENCHMARK, "--model", "nobody/nothing"], "no model 'nobody/nothing'"),
+        (["eval", BENCHMARK, "--model", "."], "has no config.json"),
+        (["curate", POOL, "--reference", REFERENCES, "-o", "out"], "--no-train"),
+        (["curate", POOL, "--reference", REFERENCES, "--no-train", "--keep", 999, "-o", "out"], "Give at most 222"),
+        (["jobs", "ffffffffffff"], "has no job"),
+        (["methods", "--target", "http://x"], "Give HOST:PORT"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_leaves_nothing(cli, tmp_path, arguments, message):
+    (tmp_path / "broken.jsonl").write_text('{"text": "a b"}\n{"text": \n')
+    (tmp_path / "empty.jsonl").touch()
+    done = cli(*arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.startswith("Error: ")
+    assert done.stderr.count("\n") == 1
+    assert message in done.stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["broken.jsonl", "empty.jsonl"]
+
+
+def limited():
+    """The system refuses to write more, as it does on a full disk."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (16_000, 16_000))
+
+
+def test_a_full_disk_keeps_the_earlier_output(cli, tmp_path):
+    (tmp_path / "out.jsonl").write_text("earlier")
+    done = cli("score", POOL, "--method", "random", "-o", "out.jsonl", preexec_fn=limited)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "No space is left for out.jsonl" in done.stderr
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("out.jsonl", "earlier")]
+
+
+def test_a_full_store_is_named_and_works_once_there_is_room(tmp_path):
+    command = ["inspect", POOL, "--store", tmp_path]
+    done = support.run(*command, preexec_fn=limited)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert f"No space is left on the disk of the store ({tmp_path})" in done.stderr
+    assert support.run_json(*command)["rows"] == 222
+
+
+def test_a_server_that_is_not_there():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        done = support.run("methods", "--target", f"127.0.0.1:{unused.getsockname()[1]}")
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "Cannot reach Rowsift at 127.0.0.1" in done.stderr
+
+
+def test_a_users_text_cannot_drive_the_terminal(cli, tmp_path):
+    support.write_jsonl(tmp_path / "a\x1b[2J.jsonl", [{"text": "\x1b]0;title\x07 [bold]x"}, {"text": ""}])
+    done = cli("inspect", "a\x1b[2J.jsonl")
+    assert "\x1b" not in done.stdout + done.stderr
+    assert "\\x1b]0;title\\x07 [bold]x" in done.stdout
+    assert "a\\x1b[2J.jsonl, line 2" in done.stderr

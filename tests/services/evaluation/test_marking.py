@@ -1,0 +1,57 @@
+"""Prompts and the grading of generated text."""
+
+import pytest
+
+from rowsift.errors import InputError
+from rowsift_services.data.rows import Question
+from rowsift_services.data.tables import Entry
+from rowsift_services.evaluation.grading import grade
+from rowsift_services.evaluation.prompts import Prompter
+from tests import support
+
+
+@pytest.mark.parametrize(
+    ("grader", "expected", "text", "correct", "answer"),
+    [
+        ("number", "1,250", "5 * 250 = $1,250.", True, "1250"),
+        ("number", "18", "It is 18.00", True, "18.00"),
+        ("number", "18", "18 eggs, less 2", False, "2"),
+        ("number", "-3", "#### -3", True, "-3"),
+        ("number", "3", "#### -3", False, "-3"),
+        ("number", "3", "about 2-3", True, "3"),
+        ("number", "3", "three", False, None),
+        ("phrase", "(A)", "So the answer is (a). No, the answer is (B).", True, "(a)"),
+        ("phrase", "(A)", "So the answer is (B).", False, "(B)"),
+        ("phrase", "True", " true", True, "true"),
+        ("phrase", "True", "It may be true", False, None),
+        ("phrase", "-50", "So the answer is 50.", False, "50"),
+        ("phrase", "2.5", "So the answer is 2.5.", True, "2.5"),
+        ("phrase", "] )", "So the answer is ] ).", True, "] )"),
+        ("phrase", "] )", "So the answer is ) ].", False, ") ]"),
+    ],
+)
+def test_grades(grader, expected, text, correct, answer):
+    found = grade(Question(question="", prompt="", answer=expected, grader=grader), text)
+    assert (found.correct, found.answer) == (correct, answer)
+
+
+def free(name, **more):
+    return Question(question=name, prompt=f"Q: {name}\nA:", answer="x", solution=f"Because of {name}.", **more)
+
+
+def test_examples_are_of_the_items_subject_and_never_the_item_itself():
+    rows = [("dates", free("a")), ("sums", free("b", preamble="Add.")), ("sums", free("item")), ("sums", free("c"))]
+    examples = [Entry(0, "", group, row, None) for group, row in rows]
+    mode, posed, shots = Prompter(None, examples, None).pose(free("item"), "sums")
+    assert (mode, shots) == ("generation", 2)
+    assert posed.prompt == "Add.\n\nQ: b\nA: Because of b.\n\nQ: c\nA: Because of c.\n\nQ: item\nA:"
+    with pytest.raises(InputError, match="there are 1 examples for dates"):
+        Prompter(None, examples, 2).pose(free("item"), "dates")
+
+
+def test_letters():
+    example, item = support.entries(
+        [{"question": name, "choices": ["no", "yes"], "label": 1} for name in ("Up?", "Late?")]
+    )
+    _, posed, _ = Prompter("letter", [example], 1).pose(item.row, "")
+    assert posed.text == "Question: Up?\nA. no\nB. yes\nAnswer: B\n\nQuestion: Late?\nA. no\nB. yes\nAnswer: B"

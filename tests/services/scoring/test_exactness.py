@@ -1,0 +1,118 @@
+"""Model-based scores against plain autograd, one row at a time."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from rowsift_services.modeling import matmul
+from rowsift_services.modeling.encoding import Encoder, Vocabulary
+from rowsift_services.modeling.model import LanguageModel
+from rowsift_services.modeling.settings import Encoding
+from rowsift_services.scoring.methods.gradient import GradDot, GradSim
+from rowsift_services.scoring.methods.representation import RepSim
+from rowsift_services.scoring.shards import Sweep
+from tests import support
+
+# One row is long enough that forming a layer's gradient is cheaper than comparing its tokens in pairs.
+POOL = [*support.pairs(9), {"prompt": "the parcel " * 40, "completion": " is late" * 20}]
+REFERENCES = support.pairs(3, seed=1)
+REGEX = r"\.1\.(mlp|ln|input_layernorm)|embed|wte"
+
+
+def scores(method, base, adapter=None, parameters="all", precision="float64", batch_tokens=1024, notices=None):
+    model = LanguageModel.frozen(base, adapter, precision)
+    model.batch_tokens = batch_tokens
+    encoder = Encoder(Vocabulary(base, adapter), Encoding())
+    notice = ([] if notices is None else notices).append
+    return Sweep(method, support.entries(REFERENCES), encoder, lambda: model, parameters, notice).score(
+        support.entries(POOL)
+    )
+
+
+def by_autograd(base, adapter, parameters, dtype="float64"):
+    """The dot product of each pool row with each reference, and the product of their norms."""
+    model = support.load_plainly(base, adapter, dtype).requires_grad_(True)
+    pattern = {"all": "", "lora": "lora_"}.get(parameters, parameters)
+    chosen = [value for name, value in model.named_parameters() if re.search(pattern, name)]
+
+    def gradients(rows):
+        each = (torch.autograd.grad(support.pair_loss(model, row), chosen, materialize_grads=True) for row in rows)
+        return np.array([torch.cat([part.flatten() for part in parts]).double().numpy() for parts in each])
+
+    pool, references = gradients(POOL), gradients(REFERENCES)
+    return pool @ references.T, np.outer(np.linalg.norm(pool, axis=1), np.linalg.norm(references, axis=1))
+
+
+@pytest.mark.parametrize("parameters", ["all", "lora", REGEX])
+@pytest.mark.parametrize("architecture", support.ARCHITECTURES)
+def test_gradient_scores_equal_autograd(tmp_path, architecture, parameters, record_property):
+    base = support.save_model(tmp_path / "base", architecture)
+    adapter = support.save_adapter(tmp_path / "adapter", base) if parameters == "lora" else None
+    dots, norms = by_autograd(base, adapter, parameters)
+    notices = []
+    errors = [
+        np.abs(scores(GradDot(), base, adapter, parameters, notices=notices) - dots.mean(1)) / norms.mean(1),
+        np.abs(scores(GradSim(), base, adapter, parameters, notices=notices) - (dots / norms).mean(1)),
+    ]
+    record_property("error", np.max(errors))
+    assert np.max(errors) <= 1e-6
+    assert notices == [], "every layer of these models belongs on the fast path"
+
+
+@pytest.mark.parametrize("method", [GradDot(), GradSim(), RepSim()], ids=repr)
+@pytest.mark.parametrize("architecture", support.ARCHITECTURES)
+def test_batched_equals_one_at_a_time(tmp_path, architecture, method):
+    base = support.save_model(tmp_path, architecture)
+    alone = scores(method, base, batch_tokens=1)
+    np.testing.assert_allclose(scores(method, base, batch_tokens=4096), alone, atol=1e-6 * np.abs(alone).max())
+
+
+def test_all_on_an_adapter_covers_its_base_too(model, adapter):
+    dots, norms = by_autograd(model, adapter, "all")
+    np.testing.assert_allclose(scores(GradSim(), model, adapter, "all"), (dots / norms).mean(1), atol=1e-6)
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "mixtral"])
+def test_unknown_layers_take_the_slow_path_with_a_notice(tmp_path, architecture):
+    base, notices = support.save_model(tmp_path, architecture), []
+    dots, norms = by_autograd(base, None, "all", "float32")
+    found = scores(GradSim(), base, precision="float32", notices=notices)
+    np.testing.assert_allclose(found, (dots / norms).mean(1), atol=1e-5)
+    assert "one row at a time" in notices[0]
+
+
+@pytest.mark.parametrize("library", ["torch", "onednn"])
+@pytest.mark.parametrize("architecture", ["gpt2", "neox"])
+def test_both_matrix_libraries_are_right(tmp_path, monkeypatch, architecture, library):
+    if library == "onednn" and not torch.backends.mkldnn.is_available():
+        pytest.skip("this build of torch has no oneDNN")
+    monkeypatch.setattr(matmul, "library", lambda: library)
+    base = support.save_model(tmp_path, architecture)
+    dots, norms = by_autograd(base, None, "all")
+    np.testing.assert_allclose(scores(GradSim(), base, precision="float32"), (dots / norms).mean(1), atol=1e-5)
+
+
+@pytest.mark.parametrize("architecture", support.ARCHITECTURES)
+def test_rep_sim_is_the_cosine_of_last_hidden_states(tmp_path, architecture):
+    base = support.save_model(tmp_path, architecture)
+    model = support.load_plainly(base)
+
+    def state(row):
+        ids = torch.tensor([support.pair_tokens(row)[0]])
+        return model(ids, output_hidden_states=True).hidden_states[-1][0, -1].detach()
+
+    expected = [np.mean([torch.cosine_similarity(state(row), state(one), 0) for one in REFERENCES]) for row in POOL]
+    np.testing.assert_allclose(scores(RepSim(), base), expected, atol=1e-6)
+
+
+def test_a_higher_grad_dot_means_that_a_step_on_the_row_helps_more(model):
+    gains = []
+    for row in POOL:
+        network = support.load_plainly(model)
+        before = sum(support.pair_loss(network, one).item() for one in REFERENCES)
+        support.pair_loss(network, row).backward()
+        torch.optim.SGD(network.parameters(), lr=1e-3).step()
+        gains.append(before - sum(support.pair_loss(network, one).item() for one in REFERENCES))
+    assert np.corrcoef(gains, scores(GradDot(), model))[0, 1] > 0.99

@@ -1,0 +1,97 @@
+"""Methods that are installed as packages of their own."""
+
+import math
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import rowsift
+from rowsift.errors import InputError
+from rowsift_services.modeling.encoding import Encoder, Vocabulary
+from rowsift_services.modeling.model import LanguageModel
+from rowsift_services.modeling.settings import Encoding
+from rowsift_services.plugins import Method, Pass
+from rowsift_services.scoring.shards import Sweep
+from tests import support
+
+POOL = [{"text": "".join(row.values())} for row in support.sample("pool")]
+REFERENCES = [{"text": "My parcel was charged twice"}]
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    source = shutil.copytree(support.ROOT / "examples/plugin", tmp_path / "plugin")
+    install = ["install", "-q", "--no-index", "--no-build-isolation", "--target", tmp_path / "site", source]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    monkeypatch.setenv("ROWSIFT_STORE", str(tmp_path / "store"))
+    return tmp_path / "site"
+
+
+def test_the_example_scores_in_two_passes_and_an_edit_recomputes_it(site):
+    with rowsift.connect() as client:
+        assert next(one for one in client.methods() if one["name"] == "rare-words")["options"] == {"min_length": 3}
+        scores = client.score(POOL, REFERENCES, method="rare-words", options={"min_length": 4}).records()
+    words = [set(row["text"].lower().split()) for row in POOL]
+    rarity = {one: math.log(223 / (1 + sum(one in row for row in words))) for one in ("parcel", "charged", "twice")}
+    expected = [sum(value for word, value in rarity.items() if word in row) for row in words]
+    assert max(expected) > 0
+    assert [one["score"] for one in scores] == pytest.approx(expected)
+
+    file = site / "rowsift_rare_words.py"
+    file.write_text(file.read_text().replace("return self.matches(shard) @", "return 2 * self.matches(shard) @"))
+    with rowsift.connect() as client:
+        scores = client.score(POOL, REFERENCES, method="rare-words", options={"min_length": 4}).records()
+    assert [one["score"] / 2 for one in scores] == pytest.approx(expected)
+
+
+def test_a_broken_plug_in_is_named_and_harms_no_other(site):
+    (site / "rowsift_rare_words.py").write_text("import missing_library")
+    with rowsift.connect() as client:
+        assert [one["name"] for one in client.methods() if one["error"]] == ["rare-words"]
+        assert client.score(POOL, REFERENCES, method="bm25").summary["rows"] == len(POOL)
+        with pytest.raises(InputError, match="missing_library"):
+            client.score(POOL, REFERENCES, method="rare-words")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Given(Method):
+    steps: tuple
+
+    def passes(self):
+        return self.steps
+
+
+def test_a_method_can_read_losses_tokens_and_the_model(model):
+    pool, plain = support.pairs(5), support.load_plainly(model)
+    loaded = LanguageModel.frozen(model, None, "float64")
+
+    def score(shard):
+        assert shard.model.config.hidden_size == 32
+        assert [ids.tolist() for ids, _ in shard.tokens] == [support.pair_tokens(row)[0] for row in pool]
+        shard.skip(4, "unwanted")
+        return shard.losses() * [1, 1, 1, np.inf, 1]
+
+    sweep = Sweep(Given(steps=[Pass("x", score)]), [], Encoder(Vocabulary(model), Encoding()), lambda: loaded)
+    outcome = sweep.run(0, support.entries(pool))
+    expected = [support.pair_loss(plain, row).item() for row in pool[:3]]
+    np.testing.assert_allclose(outcome.arrays["scores"], [*expected, np.nan, np.nan], rtol=1e-6)
+    assert outcome.skipped == [None, None, None, "its score is not a finite number", "unwanted"]
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ([], "the last must be over the pool"),
+        ([Pass("x", lambda _: 1.0)], "one score for each of 2 rows"),
+        ([Pass("x", lambda _: [1, 2]), Pass("y", lambda _: [1, 2])], "must return named arrays"),
+        ([Pass("x", lambda shard: shard.losses())], "needs_model is False"),
+    ],
+)
+def test_a_method_that_breaks_the_contract_is_told_how(steps, message):
+    with pytest.raises(InputError, match=message):
+        Sweep(Given(steps=steps), []).score(support.entries(POOL[:2]))

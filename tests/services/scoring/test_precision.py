@@ -1,0 +1,41 @@
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from rowsift_services.data import tables
+from rowsift_services.data.rows import Text
+from rowsift_services.modeling import matmul
+from rowsift_services.plugins import Method, Pass
+from rowsift_services.scoring import precision
+from rowsift_services.scoring.shards import Sweep
+
+
+@dataclass(frozen=True, kw_only=True)
+class Noisy(Method):
+    noise: float
+
+    def passes(self):
+        return [Pass("scoring", lambda shard: shard.positions + self.noise * np.cos(shard.positions))]
+
+
+@pytest.mark.parametrize(
+    ("rows", "faster", "noise", "expected", "checked"),
+    [
+        (700, True, 1, "bfloat16", True),
+        (700, True, 200, "float32", True),
+        (700, True, np.nan, "float32", True),
+        (700, False, 0, "float32", False),
+        (100, True, 0, "float32", False),
+    ],
+)
+def test_bfloat16_must_be_faster_and_rank_alike(tmp_path, monkeypatch, rows, faster, noise, expected, checked):
+    monkeypatch.setattr(matmul, "bfloat16_pays", lambda _: faster)
+    tables.write(tmp_path / "rows", (tables.line(n, "", "", {}, "{}", Text(text="x")) for n in range(rows)))
+    notices = []
+    chosen = precision.choose(
+        tables.Dataset(tmp_path / "rows"),
+        lambda name: Sweep(Noisy(noise=noise if name == "bfloat16" else 0), []),
+        notices.append,
+    )
+    assert (chosen, bool(notices)) == (expected, checked)

@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rowsift.errors import InputError
+from rowsift_services.selection import ranking
+from tests import support
+
+POOL = [{"text": f"row {n}", "n": n} for n in range(10)]
+SCORES = [{"score": score} for score in (3, 9, None, 9, 1, 7, 0, 9, -2, 5)]
+
+
+def numbers(selection):
+    return [row["n"] for row in selection.records()]
+
+
+@pytest.mark.parametrize(
+    ("budget", "expected"),
+    [
+        ({"keep": 2}, [1, 3]),
+        ({"keep": "45%"}, [1, 3, 5, 7]),
+        ({"keep": 9}, [0, 1, 3, 4, 5, 6, 7, 8, 9]),
+        ({"drop": 3}, [0, 2, 4, 5, 6, 8, 9]),
+        ({"drop": "90%"}, [2]),
+    ],
+)
+def test_top_k_with_ties_to_the_earlier_row(client, budget, expected):
+    assert numbers(client.select(POOL, SCORES, **budget)) == expected
+
+
+@pytest.mark.parametrize(("temperature", "seed"), [(0.5, None), (2.0, 7), (1.0, 0)])
+def test_gumbel_top_k_is_date_lms_draw(client, temperature, seed):
+    scores = np.random.default_rng(1).normal(5, 3, 2500)
+    noise = np.random.default_rng(42 if seed is None else seed).gumbel(size=2500)
+    keys = (scores - scores.mean()) / scores.std() / temperature + noise
+    pool, given_scores = [{"text": "x y", "n": n} for n in range(2500)], [{"score": one} for one in scores]
+    chosen = client.select(pool, given_scores, keep=200, temperature=temperature, seed=seed)
+    assert numbers(chosen) == sorted(np.argpartition(-keys, 200)[:200])
+
+
+def test_equal_scores_at_a_temperature_are_a_uniform_draw():
+    expected = np.argsort(-np.random.default_rng(3).gumbel(size=30))
+    assert ranking.rank(np.full(30, 0.1), 1e-9, 3).tolist() == expected.tolist()
+
+
+@given(st.lists(st.floats(-1e9, 1e9) | st.just(np.nan)), st.sampled_from([0, 0.1, 10]))
+def test_a_ranking_holds_exactly_the_scored_rows(scores, temperature):
+    order = ranking.rank(np.array(scores), temperature, 0)
+    assert sorted(order) == [row for row, score in enumerate(scores) if score == score]
+
+
+def test_a_share_is_not_rounded_by_binary_fractions():
+    assert ranking.count_rows("--keep", "29%", 100, 100) == 29
+
+
+def test_a_token_budget_takes_rows_in_rank_order(client, model):
+    pool = [row | {"n": n} for n, row in enumerate(support.pairs(10))]
+    tokens = sum(len(support.pair_tokens(pool[n])[0]) for n in (1, 3, 7))
+    assert numbers(client.select(pool, SCORES, keep_tokens=tokens - 1, model=model)) == [1, 3]
+    chosen = client.select(pool, SCORES, keep_tokens=tokens, model=model)
+    assert (numbers(chosen), chosen.summary["tokens"]) == ([1, 3, 7], tokens)
+
+
+@pytest.mark.parametrize("extension", ["jsonl", "json", "csv", "tsv", "parquet", "arrow", "jsonl.gz"])
+def test_scores_come_back_from_any_format(client, tmp_path, extension):
+    pool = [*POOL, {"text": "", "n": 10}]
+    scores = client.score(pool, method="random", output=tmp_path / f"scores.{extension}")
+    expected = sorted(np.argsort(-np.random.default_rng(42).random(10))[:4])
+    assert numbers(client.select(pool, tmp_path / f"scores.{extension}", keep=4)) == expected
+    assert numbers(client.select(pool, scores.records()[::-1], keep=4)) == expected
+
+
+def test_scores_of_another_pool_are_refused(client):
+    scores = client.score(POOL, method="random")
+    with pytest.raises(InputError, match=r"row 8 .* line 9: row_hash differs"):
+        client.select([*POOL[:8], POOL[9], POOL[8]], scores, keep=1)
+    with pytest.raises(InputError, match="for 10 rows, and the pool has 9"):
+        client.select(POOL[:9], scores, keep=1)
+
+
+@pytest.mark.parametrize(
+    ("budget", "message"),
+    [
+        ({}, "no budget"),
+        ({"keep": 0}, "from 1 up"),
+        ({"keep": 0.1}, "such as 10%"),
+        ({"keep": "101%"}, "cannot be '101%'"),
+        ({"keep": "5%"}, "less than one row"),
+        ({"keep": 10}, "only 9 of the pool's 10"),
+        ({"keep": 1, "drop": 1}, "both given"),
+        ({"keep": 1, "temperature": -1}, "temperature cannot be"),
+        ({"keep": 1, "temperature": float("nan")}, "temperature cannot be"),
+        ({"keep_tokens": 5}, "--model"),
+    ],
+)
+def test_impossible_budgets_are_named(client, budget, message):
+    with pytest.raises(InputError, match=message):
+        client.select(POOL, SCORES, **budget)

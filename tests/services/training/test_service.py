@@ -1,0 +1,76 @@
+import json
+
+import pyarrow.parquet as pq
+import pytest
+import safetensors.torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
+
+from rowsift.errors import InputError
+from tests import support
+
+ROWS = support.pairs(8)
+
+
+def mean_loss(network):
+    return sum(support.pair_loss(network, row).item() for row in ROWS) / len(ROWS)
+
+
+def test_an_adapter_loads_with_plain_peft_and_scores_as_a_folder(client, model, tmp_path):
+    trained = client.train([*ROWS, {"text": ""}], model, output=tmp_path, epochs=20, learning_rate=0.01)
+    loaded = AutoPeftModelForCausalLM.from_pretrained(tmp_path)
+    assert trained.summary["first_loss"] == pytest.approx(mean_loss(support.load_plainly(model)), rel=1e-5)
+    assert mean_loss(loaded) == pytest.approx(trained.summary["last_loss"], rel=0.01)
+    assert mean_loss(loaded) < 0.8 * trained.summary["first_loss"]
+    assert (trained.summary["rows"], trained.summary["skipped"]) == (8, 1)
+    assert trained.summary["tokens"] == sum(len(support.pair_tokens(row)[0]) for row in ROWS)
+
+    moments = safetensors.torch.load_file(tmp_path / "optimizer/moments.safetensors")
+    shapes = {name: value.shape for name, value in loaded.named_parameters() if "lora_" in name}
+    for kind in ("exp_avg/", "exp_avg_sq/"):
+        assert {name.removeprefix(kind): one.shape for name, one in moments.items() if name.startswith(kind)} == shapes
+    assert pq.read_table(tmp_path / "optimizer/steps.parquet")["step"].to_pylist() == list(range(1, 21))
+
+    by_id, by_folder = (client.score(ROWS, ROWS[:1], method="grad-sim", model=one) for one in (trained.id, tmp_path))
+    assert by_id.records() == by_folder.records()
+
+
+def test_full_pretraining_loads_with_plain_transformers_and_replaces_an_earlier_output(client, model, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "rowsift.json").write_text(json.dumps({"files": ["adapter_config.json"]}))
+    settings = {"tuning": "full", "objective": "pretrain", "schedule": "wsd", "learning_rate": 0.01, "epochs": 10}
+    trained = client.train(ROWS, model, output=tmp_path, max_length=32, **settings)
+    assert not (tmp_path / "adapter_config.json").exists()
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+    assert trained.summary["target_tokens"] > 0.9 * trained.summary["tokens"]
+    assert mean_loss(support.load_plainly(tmp_path)) < 0.8 * mean_loss(support.load_plainly(model))
+    assert AutoTokenizer.from_pretrained(tmp_path)("The box").input_ids == support.tokenizer()("The box").input_ids
+
+
+def test_a_model_that_rowsift_did_not_write_is_never_overwritten(client, model, adapter):
+    with pytest.raises(InputError, match="which Rowsift did not write"):
+        client.train(ROWS, model, output=adapter)
+    with pytest.raises(InputError, match="Write somewhere else"):
+        client.train(ROWS, model, output=model)
+
+
+def test_an_error_in_the_training_process_reaches_the_user(client, model, tmp_path):
+    with pytest.raises(InputError, match=r"No row can be trained on.*line 1.*--max-length"):
+        client.train([{"prompt": "late " * 9, "completion": " x"}], model, max_length=4, output=tmp_path / "out")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"epochs": 0}, "epochs cannot be 0"),
+        ({"learning_rate": 0}, "learning_rate cannot be 0"),
+        ({"tuning": "qlora"}, "'lora' or 'full'"),
+        ({"lr": 1}, "no setting 'lr'"),
+        ({"epochs": "two"}, "epochs cannot be 'two'"),
+    ],
+)
+def test_bad_settings_are_named(client, model, settings, message):
+    with pytest.raises(InputError, match=message):
+        client.train(ROWS, model, **settings)

@@ -1,0 +1,201 @@
+"""Tiny real models, sample rows, and ways to run Rowsift as its users do."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SAMPLE = ROOT / "clients/rowsift/workflows/sample"
+ROWSIFT = [sys.executable, "-m", "rowsift"]
+CHATML = (
+    "{{ bos_token }}{% for turn in messages %}<|start|>{{ turn.role }}\n{{ turn.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+ARCHITECTURES = ("llama-tied", "llama-untied", "qwen3", "gpt2", "neox")
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").split("\n") if line]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    return path
+
+
+def sample(name):
+    return read_jsonl(SAMPLE / f"{name}.jsonl")
+
+
+def pairs(count, seed=0, longest=12):
+    """Prompts and completions of random words and lengths."""
+    words = sorted({word for row in sample("pool") for word in row.get("text", "").split()})
+    draw = random.Random(seed)
+    return [
+        {
+            "prompt": " ".join(draw.choices(words, k=draw.randint(1, longest))),
+            "completion": " " + " ".join(draw.choices(words, k=draw.randint(1, 4))),
+        }
+        for _ in range(count)
+    ]
+
+
+def real_data(name):
+    folder = os.environ.get("ROWSIFT_DATA")
+    if not folder:
+        pytest.skip("ROWSIFT_DATA does not name the public data")
+    return Path(folder, name)
+
+
+@cache
+def _trained_tokenizer():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=900,
+        special_tokens=["<eos>", "<bos>", "<|start|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(("".join(row.values()) for row in sample("pool")), trainer)
+    return backend.to_str()
+
+
+def tokenizer(chat=False):
+    from tokenizers import Tokenizer, processors
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer.from_str(_trained_tokenizer())
+    if chat:
+        backend.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", 1)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<eos>", bos_token="<bos>", chat_template=CHATML if chat else None
+    )
+
+
+def network(architecture="llama-tied", seed=0, **changes):
+    import torch
+    import transformers as hf
+
+    sizes = {
+        "vocab_size": 900,
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 256,
+        "bos_token_id": 1,
+        "eos_token_id": 0,
+        "initializer_range": 0.1,
+    }
+    modern = sizes | {"intermediate_size": 48, "num_key_value_heads": 2}
+    kind, settings = {
+        "llama-tied": (hf.LlamaConfig, modern | {"tie_word_embeddings": True}),
+        "llama-untied": (hf.LlamaConfig, modern | {"tie_word_embeddings": False}),
+        "qwen3": (hf.Qwen3Config, modern | {"head_dim": 8}),
+        "gpt2": (hf.GPT2Config, sizes),
+        "neox": (hf.GPTNeoXConfig, sizes | {"intermediate_size": 48}),
+        "gemma2": (hf.Gemma2Config, modern | {"head_dim": 8, "pad_token_id": 3, "final_logit_softcapping": 2.0}),
+        "mixtral": (hf.MixtralConfig, modern | {"num_local_experts": 3}),
+    }[architecture]
+    torch.manual_seed(seed)
+    built = hf.AutoModelForCausalLM.from_config(kind(**settings | changes))
+    # Norms start at 1 and biases at 0, which would hide a rule that confuses them.
+    with torch.no_grad():
+        for value in built.parameters():
+            value += 0.1 * torch.randn_like(value) * (value.ndim == 1)
+    return built.eval()
+
+
+def save_model(folder, architecture="llama-tied", seed=0, chat=False, **changes):
+    network(architecture, seed, **changes).save_pretrained(folder)
+    tokenizer(chat).save_pretrained(folder)
+    return folder
+
+
+def save_adapter(folder, base):
+    """Both matrices are random: with B at zero, as in a new adapter, A would have no gradient."""
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    plain = AutoModelForCausalLM.from_pretrained(base)
+    conv = plain.config.model_type == "gpt2"
+    torch.manual_seed(1)
+    config = LoraConfig(
+        task_type="CAUSAL_LM", r=4, target_modules="all-linear", init_lora_weights=False, fan_in_fan_out=conv
+    )
+    get_peft_model(plain, config).save_pretrained(folder)
+    return folder
+
+
+def load_plainly(base, adapter=None, dtype="float64"):
+    """With transformers and peft alone."""
+    import torch
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    loaded = AutoModelForCausalLM.from_pretrained(base, dtype=getattr(torch, dtype))
+    return (PeftModel.from_pretrained(loaded, adapter) if adapter else loaded).eval()
+
+
+def pair_tokens(row):
+    """A pair's ids with end-of-text, and the place of its first target."""
+    prompt, whole = (tokenizer()(text)["input_ids"] for text in (row["prompt"], row["prompt"] + row["completion"]))
+    assert whole[: len(prompt)] == prompt
+    return [*whole, 0], len(prompt)
+
+
+def pair_loss(model, row):
+    import torch
+
+    ids, first = pair_tokens(row)
+    ids = torch.tensor(ids, device=model.device)
+    return torch.nn.functional.cross_entropy(model(input_ids=ids[None]).logits[0, first - 1 : -1], ids[first:])
+
+
+def entries(records):
+    from rowsift_services.data.layouts import Reader
+    from rowsift_services.data.tables import Entry
+
+    found = [Reader({}).read(record) for record in records]
+    rows = [layout.build(fields, *layout.columns) for layout, fields in found]
+    return [Entry(number, f"row {number}", "", row, None) for number, row in enumerate(rows)]
+
+
+def run(*arguments, env=None, **more):
+    return subprocess.run(
+        [*ROWSIFT, *map(str, arguments)], capture_output=True, text=True, env={**os.environ, **(env or {})}, **more
+    )
+
+
+def run_json(*arguments, **more):
+    done = run(*arguments, "--json", **more)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@contextmanager
+def started(*arguments, **more):
+    with subprocess.Popen([*ROWSIFT, *map(str, arguments)], stdout=subprocess.PIPE, text=True, **more) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "The condition never came true."
+        time.sleep(0.02)
+    return found
