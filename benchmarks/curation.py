@@ -1,4 +1,4 @@
-"""Runs `rowsift curate` on real data: can it find the few rows that teach LAMBADA, and does it say when there are none?"""
+"""Runs `rowsift curate` on real data: does it find the rows that teach LAMBADA, and say when there are none?"""
 
 import argparse
 import json

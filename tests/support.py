@@ -163,6 +163,12 @@ def pair_loss(model, row):
     return torch.nn.functional.cross_entropy(model(input_ids=ids[None]).logits[0, first - 1 : -1], ids[first:])
 
 
+def token_loss(model, rows):
+    """The mean over all the rows' targets."""
+    counts = [len(ids) - first for ids, first in map(pair_tokens, rows)]
+    return sum(count * pair_loss(model, row) for count, row in zip(counts, rows, strict=True)) / sum(counts)
+
+
 def entries(records):
     from rowsift_services.data.layouts import Reader
     from rowsift_services.data.tables import Entry

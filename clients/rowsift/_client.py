@@ -242,6 +242,7 @@ class Client:
         keep_tokens: int | None = None,
         temperature: float | None = None,
         keep_leaks: bool = False,
+        draws: int = 3,
         train: bool = True,
         metric: str = "acc",
         mode: str | None = None,
@@ -258,7 +259,7 @@ class Client:
         fresh: bool = False,
         **settings: Any,
     ) -> dict[str, Any]:
-        """Chooses rows, by default 10%, and tests them against BM25's choice, three random draws and no training.
+        """Chooses rows, by default 10%, and tests them against BM25's choice, random draws and no training.
 
         It returns the summary, and writes selected.jsonl, summary.json and report.html into `output`. With
         `train=False` it stops once the rows are chosen. Other arguments are those of the steps above.
@@ -274,6 +275,7 @@ class Client:
             budget={"keep": "10%" if keep is None and keep_tokens is None else keep, "keep_tokens": keep_tokens},
             temperature=temperature,
             keep_leaks=keep_leaks,
+            draws=draws,
             training=settings if train else None,
             evaluation={"mode": mode, "limit": limit, "shots": shots, "max_new_tokens": max_new_tokens},
             metric=metric,

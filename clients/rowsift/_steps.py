@@ -3,7 +3,7 @@
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -170,8 +170,11 @@ class Steps:
         )
         return self._run(label, self._to.evaluation.Evaluate, request)
 
-    def compare(self, results: list[Artifact], controls: list[Artifact], metric: str) -> Artifact:
-        ids = {"results": [one.id for one in results], "controls": [one.id for one in controls]}
+    def compare(
+        self, results: list[Artifact], controls: list[Artifact], metric: str, fixed: Sequence[Artifact] = ()
+    ) -> Artifact:
+        named = {"results": results, "controls": controls, "fixed": fixed}
+        ids = {name: [one.id for one in artifacts] for name, artifacts in named.items()}
         request = evaluation_pb2.CompareRequest(spec=build(evaluation_pb2.CompareSpec, metric=metric, **ids))
         return self._run("Comparing", self._to.evaluation.Compare, request)
 

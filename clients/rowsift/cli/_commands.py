@@ -89,6 +89,7 @@ def _before_any_command(
 @taking(
     flags.SCORING,
     flags.BUDGET,
+    flags.CURATION,
     flags.EVALUATION,
     flags.TRAINING,
     flags.COLUMNS,
@@ -102,15 +103,14 @@ def curate(
     reference: Reference = None,
     benchmark: Annotated[str | None, Option("--benchmark", metavar="BENCHMARK", help=_BENCHMARK)] = None,
     model: AnyModel = None,
-    no_train: Annotated[bool, Option("--no-train", help="Stop once the rows are chosen.")] = False,
-    keep_leaks: Annotated[bool, Option("--keep-leaks", help="Use rows that hold a test item.")] = False,
-    metric: Annotated[str, Option("--metric", metavar="acc|acc_norm", help="What the verdict is about.")] = "acc",
     **given: Any,
 ) -> None:
     """Choose the best rows, by default 10%, and test whether they beat random ones."""
     with _session(given) as (client, say):
-        given |= {"output": output, "train": not no_train, "keep_leaks": keep_leaks, "metric": metric}
-        say(client.curate(pool, reference, benchmark, model, **given) | {"output": output}, views.curation)
+        say(
+            client.curate(pool, reference, benchmark, model, output=output, **given) | {"output": output},
+            views.curation,
+        )
 
 
 @app.command()

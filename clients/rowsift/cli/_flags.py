@@ -102,6 +102,17 @@ TRAINING = [
     flag("lora_modules", str, "Layer names, joined by commas. [default: all-linear]", metavar="NAMES"),
     flag("seed", int, "Seeds the adapter, the order of rows and any random draw. [default: 0]"),
 ]
+CURATION = [
+    flag("metric", str, "What the verdict is about. [default: acc]", metavar="acc|acc_norm"),
+    flag("draws", int, "Random draws to train on. More of them narrow the interval. [default: 3]"),
+    flag("keep_leaks", bool, "Use rows that hold a test item.", default=False),
+    flag(
+        "train",
+        bool | None,
+        "Test the chosen rows, or stop before. [default: train]",
+        "--train/--no-train",
+    ),
+]
 EVALUATION = [
     flag("limit", int, "Use only the first test items."),
     flag("mode", str, "likelihood, letter or generation. [default: generation for free answers]", metavar="NAME"),

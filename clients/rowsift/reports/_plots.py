@@ -21,7 +21,8 @@ def intervals(arms: list[dict[str, Any]], reference: float, label: str) -> str:
             colour, (low, value, high) = _COLOURS[arm["role"]], (100 * arm[key] for key in ("low", "value", "high"))
             axes.plot([low, high], [place, place], color=colour, linewidth=2)
             axes.plot(value, place, "o", color=colour, markersize=8, clip_on=False)
-            axes.annotate(f"{value:.1f}", (high, place), (7, 0), textcoords="offset points", va="center", color=colour)
+            text = axes.annotate(f"{value:.1f}", (high, place), (7, 0), textcoords="offset points", va="center")
+            text.set(color=colour, bbox={"color": "white", "pad": 1})
         axes.set_yticks(range(len(arms)), [arm["name"] for arm in arms])
         axes.set_ylim(len(arms) - 0.5, -0.5)
         axes.set_xlabel(label)
@@ -30,6 +31,6 @@ def intervals(arms: list[dict[str, Any]], reference: float, label: str) -> str:
         axes.tick_params(axis="y", length=0)
         axes.grid(axis="x", color="#e4e8ee")
         axes.spines[["top", "right", "left"]].set_visible(False)
-        text = io.StringIO()
-        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return "<svg" + text.getvalue().partition("<svg")[2]
+        image = io.StringIO()
+        figure.savefig(image, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    return "<svg" + image.getvalue().partition("<svg")[2]

@@ -26,7 +26,7 @@ from rowsift.v1 import common_pb2 as rowsift_dot_v1_dot_common__pb2
 from rowsift.v1 import jobs_pb2 as rowsift_dot_v1_dot_jobs__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1browsift/v1/evaluation.proto\x12\nrowsift.v1\x1a\x17rowsift/v1/common.proto\x1a\x15rowsift/v1/jobs.proto\"\xaa\x02\n\x0c\x45valuateSpec\x12\x11\n\tbenchmark\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x11\n\x04mode\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05limit\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x15\n\x08\x65xamples\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x12\n\x05shots\x18\x06 \x01(\rH\x03\x88\x01\x01\x12\x1b\n\x0emax_new_tokens\x18\x07 \x01(\rH\x04\x88\x01\x01\x12\x16\n\tprecision\x18\x08 \x01(\tH\x05\x88\x01\x01\x12&\n\x08\x65ncoding\x18\t \x01(\x0b\x32\x14.rowsift.v1.EncodingB\x07\n\x05_modeB\x08\n\x06_limitB\x0b\n\t_examplesB\x08\n\x06_shotsB\x11\n\x0f_max_new_tokensB\x0c\n\n_precision\"q\n\x0f\x45valuateRequest\x12&\n\x04spec\x18\x01 \x01(\x0b\x32\x18.rowsift.v1.EvaluateSpec\x12(\n\texecution\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.Execution\x12\x0c\n\x04salt\x18\x03 \x01(\t\"0\n\x10\x45valuateResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"P\n\x0b\x43ompareSpec\x12\x0f\n\x07results\x18\x01 \x03(\t\x12\x10\n\x08\x63ontrols\x18\x02 \x03(\t\x12\x13\n\x06metric\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_metric\"E\n\x0e\x43ompareRequest\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.rowsift.v1.CompareSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"/\n\x0f\x43ompareResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"!\n\x11ImportTaskRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"2\n\x12ImportTaskResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job2\xeb\x01\n\x11\x45valuationService\x12\x45\n\x08\x45valuate\x12\x1b.rowsift.v1.EvaluateRequest\x1a\x1c.rowsift.v1.EvaluateResponse\x12\x42\n\x07\x43ompare\x12\x1a.rowsift.v1.CompareRequest\x1a\x1b.rowsift.v1.CompareResponse\x12K\n\nImportTask\x12\x1d.rowsift.v1.ImportTaskRequest\x1a\x1e.rowsift.v1.ImportTaskResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1browsift/v1/evaluation.proto\x12\nrowsift.v1\x1a\x17rowsift/v1/common.proto\x1a\x15rowsift/v1/jobs.proto\"\xaa\x02\n\x0c\x45valuateSpec\x12\x11\n\tbenchmark\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x11\n\x04mode\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05limit\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x15\n\x08\x65xamples\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x12\n\x05shots\x18\x06 \x01(\rH\x03\x88\x01\x01\x12\x1b\n\x0emax_new_tokens\x18\x07 \x01(\rH\x04\x88\x01\x01\x12\x16\n\tprecision\x18\x08 \x01(\tH\x05\x88\x01\x01\x12&\n\x08\x65ncoding\x18\t \x01(\x0b\x32\x14.rowsift.v1.EncodingB\x07\n\x05_modeB\x08\n\x06_limitB\x0b\n\t_examplesB\x08\n\x06_shotsB\x11\n\x0f_max_new_tokensB\x0c\n\n_precision\"q\n\x0f\x45valuateRequest\x12&\n\x04spec\x18\x01 \x01(\x0b\x32\x18.rowsift.v1.EvaluateSpec\x12(\n\texecution\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.Execution\x12\x0c\n\x04salt\x18\x03 \x01(\t\"0\n\x10\x45valuateResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"_\n\x0b\x43ompareSpec\x12\x0f\n\x07results\x18\x01 \x03(\t\x12\x10\n\x08\x63ontrols\x18\x02 \x03(\t\x12\x13\n\x06metric\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05\x66ixed\x18\x04 \x03(\tB\t\n\x07_metric\"E\n\x0e\x43ompareRequest\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.rowsift.v1.CompareSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"/\n\x0f\x43ompareResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"!\n\x11ImportTaskRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"2\n\x12ImportTaskResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job2\xeb\x01\n\x11\x45valuationService\x12\x45\n\x08\x45valuate\x12\x1b.rowsift.v1.EvaluateRequest\x1a\x1c.rowsift.v1.EvaluateResponse\x12\x42\n\x07\x43ompare\x12\x1a.rowsift.v1.CompareRequest\x1a\x1b.rowsift.v1.CompareResponse\x12K\n\nImportTask\x12\x1d.rowsift.v1.ImportTaskRequest\x1a\x1e.rowsift.v1.ImportTaskResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,15 +40,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EVALUATERESPONSE']._serialized_start=507
   _globals['_EVALUATERESPONSE']._serialized_end=555
   _globals['_COMPARESPEC']._serialized_start=557
-  _globals['_COMPARESPEC']._serialized_end=637
-  _globals['_COMPAREREQUEST']._serialized_start=639
-  _globals['_COMPAREREQUEST']._serialized_end=708
-  _globals['_COMPARERESPONSE']._serialized_start=710
-  _globals['_COMPARERESPONSE']._serialized_end=757
-  _globals['_IMPORTTASKREQUEST']._serialized_start=759
-  _globals['_IMPORTTASKREQUEST']._serialized_end=792
-  _globals['_IMPORTTASKRESPONSE']._serialized_start=794
-  _globals['_IMPORTTASKRESPONSE']._serialized_end=844
-  _globals['_EVALUATIONSERVICE']._serialized_start=847
-  _globals['_EVALUATIONSERVICE']._serialized_end=1082
+  _globals['_COMPARESPEC']._serialized_end=652
+  _globals['_COMPAREREQUEST']._serialized_start=654
+  _globals['_COMPAREREQUEST']._serialized_end=723
+  _globals['_COMPARERESPONSE']._serialized_start=725
+  _globals['_COMPARERESPONSE']._serialized_end=772
+  _globals['_IMPORTTASKREQUEST']._serialized_start=774
+  _globals['_IMPORTTASKREQUEST']._serialized_end=807
+  _globals['_IMPORTTASKRESPONSE']._serialized_start=809
+  _globals['_IMPORTTASKRESPONSE']._serialized_end=859
+  _globals['_EVALUATIONSERVICE']._serialized_start=862
+  _globals['_EVALUATIONSERVICE']._serialized_end=1097
 # @@protoc_insertion_point(module_scope)

@@ -166,6 +166,7 @@ class CompareSpec(_message.Message):
     RESULTS_FIELD_NUMBER: _builtins.int
     CONTROLS_FIELD_NUMBER: _builtins.int
     METRIC_FIELD_NUMBER: _builtins.int
+    FIXED_FIELD_NUMBER: _builtins.int
     metric: _builtins.str
     """"acc" (default) or "acc_norm"."""
     @_builtins.property
@@ -176,16 +177,23 @@ class CompareSpec(_message.Message):
     def controls(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Ids of at least two results that differ only by chance, such as models trained on random draws."""
 
+    @_builtins.property
+    def fixed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of results that would be the same in another run, such as an untrained model's. Any other is taken to vary
+        as much as the controls do.
+        """
+
     def __init__(
         self,
         *,
         results: _abc.Iterable[_builtins.str] | None = ...,
         controls: _abc.Iterable[_builtins.str] | None = ...,
         metric: _builtins.str | None = ...,
+        fixed: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_metric", b"_metric", "metric", b"metric"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_metric", b"_metric", "controls", b"controls", "metric", b"metric", "results", b"results"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_metric", b"_metric", "controls", b"controls", "fixed", b"fixed", "metric", b"metric", "results", b"results"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__metric: _TypeAlias = _typing.Literal["metric"]  # noqa: Y015
     _WhichOneofArgType__metric: _TypeAlias = _typing.Literal["_metric", b"_metric"]  # noqa: Y015

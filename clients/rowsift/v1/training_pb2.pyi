@@ -64,7 +64,7 @@ Global___TrainSpec: _TypeAlias = TrainSpec  # noqa: Y015
 
 @_typing.final
 class TrainSettings(_message.Message):
-    """The optimiser is AdamW, and a step's loss is the mean over its rows of each row's mean loss."""
+    """The optimiser is AdamW, and a step's loss is the mean over all the target tokens of its rows."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

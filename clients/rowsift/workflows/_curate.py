@@ -16,7 +16,6 @@ from rowsift.workflows import _findings
 from rowsift.workflows._findings import Arm
 
 FILES = ("selected.jsonl", "summary.json", "report.html")
-_DRAWS = 3
 # Indexing the references, as DATE-LM does, picks the longest rows. A control should be the stronger form.
 _BM25 = {"index": "pool"}
 
@@ -33,6 +32,7 @@ class Plan:
     budget: Mapping[str, Any]
     temperature: float | None
     keep_leaks: bool
+    draws: int
     # None stops the run once the rows are chosen.
     training: Mapping[str, Any] | None
     evaluation: Mapping[str, Any]
@@ -49,6 +49,8 @@ def run(steps: Steps, plan: Plan, output: StrPath | None) -> dict[str, Any]:
         raise InputError(f"Testing the chosen rows needs {missing}. Give it, or stop before the test with --no-train.")
     if plan.metric not in ("acc", "acc_norm"):
         raise InputError(f"--metric cannot be {plan.metric!r}. Give acc or acc_norm.")
+    if plan.draws < 2:
+        raise InputError(f"--draws cannot be {plan.draws}: it takes two to show how much they vary. Give 2 or more.")
     inputs = (plan.pool, plan.reference, plan.benchmark, plan.examples)
     folder = None if output is None else _outputs.check_folder(output, FILES, inputs)
     curation = _Curation(steps, plan)
@@ -85,7 +87,7 @@ class _Curation:
             steps.check_train(plan.training, data=self._pool, **self._running)
         pool = self._screened(self._pool, "pool")
         references = self._references and self._screened(self._references, "references")
-        draws = [self._select(pool, seed=self._seed + number) for number in range(1, _DRAWS + 1)]
+        draws = [self._select(pool, seed=self._seed + number) for number in range(1, plan.draws + 1)]
         untrained = None if plan.training is None else self._evaluate("the untrained model", self._model)
 
         scores = steps.score("Scoring", plan.options, references=references, **scoring)
@@ -98,9 +100,9 @@ class _Curation:
                 choices.append(("bm25 control" if method == "bm25" else "bm25", "bm25", lexical, 0))
             choices += [(f"random {number}", "random", rows, number) for number, rows in enumerate(draws, start=1)]
             arms = [self._arm(*choice) for choice in choices]
-            arms.insert(-_DRAWS, Arm("untrained", "untrained", None, None, untrained))
+            arms.insert(-plan.draws, Arm("untrained", "untrained", None, None, untrained))
             results = [arm.result for arm in arms]
-            comparison = steps.compare(results[:-_DRAWS], results[-_DRAWS:], plan.metric)
+            comparison = steps.compare(results[: -plan.draws], results[-plan.draws :], plan.metric, fixed=[untrained])
         found = _findings.judge(method, self.selected, arms, comparison)
         for caution in _findings.cautions(found["arms"]):
             steps.notice(caution)

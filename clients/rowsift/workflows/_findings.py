@@ -75,7 +75,7 @@ def _describe(arm: Arm, figures: dict[str, Any]) -> dict[str, Any]:
 
 
 def cautions(arms: list[dict[str, Any]]) -> list[str]:
-    """Reasons to doubt that the verdict is about the rows."""
+    """What a reader should know before acting on the verdict."""
     if not arms:
         return []
     chosen, draws, found = arms[0], [arm for arm in arms if arm["role"] == "random"], []
@@ -84,6 +84,13 @@ def cautions(arms: list[dict[str, Any]]) -> list[str]:
         found.append(
             f"The chosen rows have {chosen['tokens']:,} tokens, and a random draw about {tokens:,.0f}. For arms of "
             "equal tokens, use --keep-tokens."
+        )
+    span = 100 * (max(arm["value"] for arm in draws) - min(arm["value"] for arm in draws))
+    apart = all(arm["high"] < chosen["low"] for arm in draws) or all(arm["low"] > chosen["high"] for arm in draws)
+    if apart and chosen["versus_random"]["verdict"] not in ("better", "worse"):
+        found.append(
+            f"The chosen arm stands apart from every random draw, but the draws span {span:.1f} points, and "
+            f"{len(draws)} are too few to rule out chance. Run again with more --draws; finished arms are kept."
         )
     if chosen["unparsed"] is not None:
         unparsed = mean(arm["unparsed"] for arm in draws)

@@ -18,6 +18,7 @@ class CompareSpec(Spec):
     results: list[str]
     controls: list[str]
     metric: Literal["acc", "acc_norm"] = "acc"
+    fixed: list[str] = []
 
     @field_validator("controls")
     @classmethod
@@ -34,19 +35,16 @@ class Compare(Task[CompareSpec]):
     def finish(self) -> str:
         marks = self._marks()
         controls = [marks[one] for one in self.spec.controls]
-        first = marks[self.spec.results[0]]
-        results = [
-            {
-                "id": one,
-                **asdict(statistics.accuracy(marks[one])),
-                "versus_controls": _judged(statistics.difference(marks[one], controls, controls)),
-                "first_versus_this": _judged(statistics.difference(first, [marks[one]], controls)) if place else None,
-            }
-            for place, one in enumerate(self.spec.results)
-        ]
+        first, results = self.spec.results[0], []
+        chance = {one: float(one not in self.spec.fixed) for one in self.spec.results}
+        for place, one in enumerate(self.spec.results):
+            gain = statistics.difference(marks[one], controls, controls, chance[one] + 1 / len(controls))
+            lead = statistics.difference(marks[first], [marks[one]], controls, chance[first] + chance[one])
+            differences = {"versus_controls": _judged(gain), "first_versus_this": _judged(lead) if place else None}
+            results.append({"id": one, **asdict(statistics.accuracy(marks[one])), **differences})
         summary = {
             "metric": self.spec.metric,
-            "items": len(first),
+            "items": len(marks[first]),
             "results": results,
             "controls": [{"id": one, **asdict(statistics.accuracy(marks[one]))} for one in self.spec.controls],
             "control_mean": float(np.mean(controls)),

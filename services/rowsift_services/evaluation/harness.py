@@ -45,7 +45,7 @@ def load(name: str) -> dict[str, Any]:
             "files, or a task of your own in the folder that ROWSIFT_LM_EVAL_TASKS names."
         ) from error
     for part, task in tasks.items():
-        if task.UNSAFE_CODE:
+        if task.config.unsafe_code:
             raise InputError(
                 f"The task {part!r} runs code that the model writes, which Rowsift never does. Give another."
             )

@@ -32,8 +32,8 @@ class Evaluation(evaluation_pb2_grpc.EvaluationServiceServicer):
 
     def Compare(self, request: pb.CompareRequest, context: object) -> pb.CompareResponse:
         spec = rpc.parse(CompareSpec, request.spec)
-        spec.results = [rpc.resolve(self._store, one, "result") for one in spec.results]
-        spec.controls = [rpc.resolve(self._store, one, "result") for one in spec.controls]
+        for ids in (spec.results, spec.controls, spec.fixed):
+            ids[:] = [rpc.resolve(self._store, one, "result") for one in ids]
         return pb.CompareResponse(job=rpc.start(self._runner, Compare, spec, _VERSIONS, request))
 
     def ImportTask(self, request: pb.ImportTaskRequest, context: object) -> pb.ImportTaskResponse:

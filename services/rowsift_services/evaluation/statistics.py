@@ -39,12 +39,12 @@ def _wilson(share: float, count: float) -> Estimate:
     return Estimate(share, min(share, max(0, centre - half)), max(share, min(1, centre + half)))
 
 
-def difference(marks: Marks, others: list[Marks], controls: list[Marks]) -> Estimate:
+def difference(marks: Marks, others: list[Marks], controls: list[Marks], chance: float) -> Estimate:
     """One run less the mean of others on the same items, under two kinds of chance.
 
     Other test items would give another difference: that is the variance of the paired differences. Another run would
-    too: each run is taken to vary as much as the controls do. Few controls measure that poorly, so the quantile is
-    Student's, at Welch's degrees of freedom.
+    too: that is `chance` times the variance between the controls, with 1 for each single run and 1/k for a mean of k.
+    Few controls measure their variance poorly, so the quantile is Student's, at Welch's degrees of freedom.
     """
     from scipy.stats import t
 
@@ -52,7 +52,7 @@ def difference(marks: Marks, others: list[Marks], controls: list[Marks]) -> Esti
     count = len(paired)
     # One imagined disagreement, so that runs that agree on every one of a few items are not called equal for certain.
     of_items = (((paired - paired.mean()) ** 2).sum() + 1) / max(1, count - 1) / count
-    of_runs = np.var([one.mean() for one in controls], ddof=1) * (1 + 1 / len(others))
+    of_runs = np.var([one.mean() for one in controls], ddof=1) * chance
     freedom = (of_items + of_runs) ** 2 / (of_items**2 / max(1, count - 1) + of_runs**2 / (len(controls) - 1))
     half = float(t.ppf(_QUANTILE, freedom) * (of_items + of_runs) ** 0.5)
     value = float(paired.mean())

@@ -74,7 +74,7 @@ class Store:
 
     def complete(self, folder: str, prefix: str, noun: str) -> str:
         """The one name in a folder that starts with the prefix."""
-        if re.fullmatch(r"[a-z0-9-]+", prefix):
+        if re.fullmatch(r"[a-z0-9-]{1,100}", prefix):
             if self.exists(f"{folder}/{prefix}"):
                 return prefix
             matches = [name for name in self.names(folder) if name.startswith(prefix)]

@@ -69,7 +69,8 @@ def test_every_export_reads_back(client, tmp_path, extension):
 
 
 def test_json_lines_are_exported_byte_for_byte(client, tmp_path):
-    text = '{"text":"a b",  "n": 1.10, "big": 12345678901234567890123, "x": {"k": [null, 1]}}\n{"n": "1", "text": "\\u00e9 b"}\n'
+    text = '{"text":"a b",  "n": 1.10, "big": 12345678901234567890123, "x": {"k": [null, 1]}}\n'
+    text += '{"n": "1", "text": "\\u00e9 b"}\n'
     (tmp_path / "in.jsonl").write_text(text)
     rows = everything(client, tmp_path / "in.jsonl")
     rows.save(tmp_path / "out.jsonl")

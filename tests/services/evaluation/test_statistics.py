@@ -22,7 +22,7 @@ def experiments(gain, run_spread, items, count=600):
     for _ in range(count):
         ease = draw.uniform(0.2, 0.7, items)
         runs = [(draw.random(items) < ease + shift + draw.normal(0, run_spread)) * 1.0 for shift in (gain, 0, 0, 0)]
-        yield statistics.difference(runs[0], runs[1:], runs[1:])
+        yield statistics.difference(runs[0], runs[1:], runs[1:], 1 + 1 / 3)
 
 
 @pytest.mark.parametrize(("run_spread", "items"), [(0, 30), (0, 800), (0.02, 800), (0.05, 5000)])
@@ -36,5 +36,5 @@ def test_a_real_gain_is_detected():
 
 def test_with_steady_controls_it_is_the_paired_t_interval():
     first, second = (np.random.default_rng(0).random((2, 2000)) < [[0.6], [0.5]]) * 1.0
-    found = statistics.difference(first, [second], [second, second])
+    found = statistics.difference(first, [second], [second, second], 2)
     assert (found.low, found.high) == pytest.approx(stats.ttest_rel(first, second).confidence_interval(), abs=1e-4)

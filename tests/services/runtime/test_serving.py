@@ -109,4 +109,4 @@ def test_grpcurl_lists_and_calls(server, client):
     spec = {"pool": client.inspect(support.pairs(3)).id, "method": "random"}
     job = json.loads(grpcurl("rowsift.v1.ScoringService/Score", data=json.dumps({"spec": spec})))["job"]
     assert "JOB_STATE_SUCCEEDED" in grpcurl("rowsift.v1.JobService/WatchJob", data=json.dumps({"id": job["id"]}))
-    assert client.job(job["id"])["artifact"] == client.score(support.pairs(3), method="random").id
+    assert client.job(job["id"])["artifact"] == client.score(spec["pool"], method="random").id

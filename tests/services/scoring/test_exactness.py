@@ -74,13 +74,13 @@ def test_all_on_an_adapter_covers_its_base_too(model, adapter):
     np.testing.assert_allclose(scores(GradSim(), model, adapter, "all"), (dots / norms).mean(1), atol=1e-6)
 
 
-@pytest.mark.parametrize("architecture", ["gemma2", "mixtral"])
-def test_unknown_layers_take_the_slow_path_with_a_notice(tmp_path, architecture):
+@pytest.mark.parametrize(("architecture", "slow"), [("gemma2", False), ("mixtral", True)])
+def test_scaled_and_capped_models_are_exact_and_experts_take_the_slow_path(tmp_path, architecture, slow):
     base, notices = support.save_model(tmp_path, architecture), []
     dots, norms = by_autograd(base, None, "all", "float32")
     found = scores(GradSim(), base, precision="float32", notices=notices)
     np.testing.assert_allclose(found, (dots / norms).mean(1), atol=1e-5)
-    assert "one row at a time" in notices[0]
+    assert any("one row at a time" in notice for notice in notices) == slow
 
 
 @pytest.mark.parametrize("library", ["torch", "onednn"])

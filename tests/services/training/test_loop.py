@@ -46,7 +46,7 @@ def test_steps_equal_plain_adamw(model, adapter, tuning, batch_tokens):
     optimizer = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
     for step in range(4):
-        loss = sum(support.pair_loss(plain, row) for row in ROWS) / 6
+        loss = support.token_loss(plain, ROWS)
         assert run.history[step][0] == pytest.approx(loss.item(), rel=1e-5)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained.values(), 0.5)
@@ -85,7 +85,7 @@ def test_full_tuning_of_an_adapter_starts_from_the_merged_weights(model, adapter
     run = trainer(model, adapter, tuning="full", batch_size=6)
     run.step()
     plain = support.load_plainly(model, adapter)
-    assert run.history[0][0] == pytest.approx(np.mean([support.pair_loss(plain, row).item() for row in ROWS]))
+    assert run.history[0][0] == pytest.approx(support.token_loss(plain, ROWS).item())
 
 
 def test_wsd_rises_holds_and_ends_at_a_sixteenth():

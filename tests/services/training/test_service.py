@@ -13,7 +13,7 @@ ROWS = support.pairs(8)
 
 
 def mean_loss(network):
-    return sum(support.pair_loss(network, row).item() for row in ROWS) / len(ROWS)
+    return support.token_loss(network, ROWS).item()
 
 
 def test_an_adapter_loads_with_plain_peft_and_scores_as_a_folder(client, model, tmp_path):
