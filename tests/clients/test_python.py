@@ -38,7 +38,7 @@ def test_a_frame_with_gaps_and_mixed_types(client):
 
 def test_scores_with_a_gap_come_back_through_pandas(client):
     pool = [{"text": "a b"}, {"text": ""}, {"text": "c d"}]
-    assert client.select(pool, client.score(pool, method="random").table().to_pandas(), keep=1).records() == pool[:1]
+    assert client.select(pool, client.score(pool, method="random").table().to_pandas(), keep=2).records() == pool[::2]
 
 
 @pytest.mark.parametrize(
