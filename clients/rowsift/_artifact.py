@@ -1,6 +1,7 @@
 """A stored result, and the ways to get it out."""
 
 import json
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -63,7 +64,7 @@ class Artifact:
         if self.kind == "model":
             self._save_model(check_model_folder(output))
             return
-        path = _outputs.check_file(output).resolve()
+        path = _outputs.check_file(output)
         with self._records() as records, _outputs.staged(path.parent, output) as stage:
             records.write(stage / path.name)
 
@@ -104,9 +105,11 @@ class Artifact:
                 (stage / name).parent.mkdir(parents=True, exist_ok=True)
                 with (stage / name).open("wb") as file:
                     self._connection.download(digest, file)
+            receipt: dict[str, object] = {"artifact": self.id, "files": sorted(self._files)}
             if base := self.summary.get("base", {}).get("artifact"):
+                receipt["base_weights"] = _weights(Artifact(self._connection, base))
                 self._name_base(stage / "adapter_config.json", base)
-            (stage / RECEIPT).write_text(json.dumps({"artifact": self.id, "files": sorted(self._files)}, indent=2))
+            (stage / RECEIPT).write_text(json.dumps(receipt, indent=2))
         for name in stale:
             (folder / name).unlink()
 
@@ -123,17 +126,37 @@ class Artifact:
 
 def check_model_folder(output: StrPath, inputs: Iterable[object] = ()) -> Path:
     """A model may replace one that Rowsift wrote, which is still in the store, and no other."""
-    folder = _outputs.check_folder(output, inputs=inputs)
+    folder = _outputs.check_folder(output, (RECEIPT, "config.json", "adapter_config.json"), inputs)
     patterns = ("*config.json", "*.safetensors", "*.bin", "tokenizer*", "*.jinja")
     if theirs := sorted({path.name for pattern in patterns for path in folder.glob(pattern)} - _receipted(folder)):
         raise InputError(f"{folder} already holds {theirs[0]}, which Rowsift did not write. Give another folder.")
     return folder
 
 
+def check_base(adapter: Path, base: Artifact) -> None:
+    """An adapter names its base by a path, and what lies there may have been replaced since."""
+    if _receipt(adapter).get("base_weights") not in (None, _weights(base)):
+        raise InputError(
+            f"The base model of {adapter} has changed since the adapter was trained on it. Put the earlier one back; "
+            f"or, to use the new one anyway, remove base_weights from {adapter / RECEIPT}."
+        )
+
+
+def _weights(model: Artifact) -> list[str]:
+    return sorted(digest for name, digest in model._files.items() if re.fullmatch(r"model.*\.safetensors", name))
+
+
+def _receipt(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / RECEIPT).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
 def _receipted(folder: Path) -> set[str]:
     """The files in a folder that its receipt lists."""
-    try:
-        listed = set(json.loads((folder / RECEIPT).read_bytes())["files"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return set()
-    return listed & {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    return {name for name in _receipt(folder).get("files", []) if _is_inside(folder / name, folder)}
+
+
+def _is_inside(file: Path, folder: Path) -> bool:
+    return file.is_file() and file.parent.resolve().is_relative_to(folder.resolve())

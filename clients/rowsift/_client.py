@@ -11,6 +11,7 @@ from rowsift import _outputs, _terminal
 from rowsift._artifact import Artifact, check_model_folder
 from rowsift._connection import Connection
 from rowsift._places import StrPath
+from rowsift._sources import model_inputs
 from rowsift._steps import Steps, encoding
 from rowsift._wire import from_struct
 from rowsift.v1 import artifacts_pb2, jobs_pb2, scoring_pb2
@@ -89,7 +90,7 @@ class Client:
         `parameters` is "all", "lora" or a regular expression, and `options` are the method's own.
         """
         if output is not None:
-            _outputs.check_file(output, (pool, reference))
+            _outputs.check_file(output, (pool, reference, template, *model_inputs(model)))
         steps = self._steps(columns, batch_tokens, fresh)
         rows = steps.dataset(pool, "pool")
         references = None if reference is None else steps.dataset(reference, "references")
@@ -133,7 +134,7 @@ class Client:
         `keep_tokens` is a budget in `model`'s tokens. With a `temperature` the draw is Gumbel-top-k.
         """
         if output is not None:
-            _outputs.check_file(output, (pool, scores))
+            _outputs.check_file(output, (pool, scores, template, *model_inputs(model)))
         steps = self._steps(columns, fresh=fresh)
         rows = steps.dataset(pool, "pool")
         steps.check_columns()
@@ -170,7 +171,7 @@ class Client:
         `settings` are those of `rowsift train`, such as `epochs`, `batch_size`, `learning_rate` and `seed`.
         """
         if output is not None:
-            check_model_folder(output, (data, model))
+            check_model_folder(output, (data, *model_inputs(model)))
         steps = self._steps(columns, batch_tokens, fresh)
         rows = steps.dataset(data, "data")
         steps.check_columns()
@@ -182,8 +183,6 @@ class Client:
             precision=precision,
             encoding=encoding(template, max_length, eos),
         )
-        if output is not None:
-            check_model_folder(output, self._connection.model_folders.values())
         return _saved(trained, output)
 
     def eval(
@@ -209,7 +208,7 @@ class Client:
         `benchmark` may also be "lm-eval:TASK". `mode` is "likelihood", "letter" or "generation".
         """
         if output is not None:
-            _outputs.check_file(output, (benchmark, examples))
+            _outputs.check_file(output, (benchmark, examples, template, *model_inputs(model)))
         steps = self._steps(columns, batch_tokens, fresh)
         items, worked = steps.test_items(benchmark, examples, shots)
         steps.check_columns()
@@ -276,7 +275,8 @@ class Client:
             temperature=temperature,
             keep_leaks=keep_leaks,
             draws=draws,
-            training=settings if train else None,
+            train=train,
+            training=settings,
             evaluation={"mode": mode, "limit": limit, "shots": shots, "max_new_tokens": max_new_tokens},
             metric=metric,
             precision=precision,

@@ -6,7 +6,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, cast
@@ -75,9 +75,11 @@ def _names(records: Iterable[dict[str, Any]]) -> list[str]:
 
 
 def _column(name: str, records: list[dict[str, Any]]) -> pa.Array:
-    try:
-        column = pa.array([record.get(name) for record in records])
+    values = [record.get(name) for record in records]
+    with suppress(pa.ArrowException, OverflowError, UnicodeError):
+        column = pa.array(values)
+        # Parquet cannot hold every Arrow type, and Arrow gives each object the keys of all the others.
         pq.write_table(pa.table([column[:0]], [name]), io.BytesIO())
-    except (pa.ArrowException, OverflowError, UnicodeError):
-        raise InputError(f"The values of {name!r} do not fit one column of a table. Save the rows as .jsonl.") from None
-    return column
+        if all(ours == theirs or ours != ours for ours, theirs in zip(values, column.to_pylist(), strict=True)):
+            return column
+    raise InputError(f"The values of {name!r} do not fit one column of a table unchanged. Save the rows as .jsonl.")

@@ -9,10 +9,9 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Self
 
-from rowsift._places import StrPath, default_store
+from rowsift._places import StrPath, default_store, expanded
 from rowsift.errors import InputError, UnavailableError, _from_reason, _writing
 
 DEFAULT_LISTEN = "127.0.0.1:7340"
@@ -40,7 +39,7 @@ class Server:
     def __init__(self, services: Sequence[str], listen: str | None, store: StrPath | None, token: str | None) -> None:
         """With no `listen`, on a socket that only this user can open."""
         command(services, "")
-        root = Path(store or default_store()).expanduser().absolute()
+        root = expanded(store or default_store()).absolute()
         self._log = root / "local.log"
         with _writing(f"the store at {root}"):
             root.mkdir(parents=True, exist_ok=True)

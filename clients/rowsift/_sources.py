@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rowsift._places import expanded
 from rowsift._records import FORMATS, dumps, escaped, format_of
 from rowsift.errors import InputError, NotFoundError
 
@@ -29,8 +30,8 @@ _MODEL_FILES = re.compile(
 def as_path(source: object) -> Path | None:
     """The file or folder that a source names, if there is one."""
     if isinstance(source, str | os.PathLike) and str(source):
-        path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path's version fails on an unknown user
-        return path if os.path.exists(path) else None  # noqa: PTH110 - and this one on a name that is too long
+        path = expanded(source)
+        return path if os.path.exists(path) else None  # noqa: PTH110 - Path's own fails on a very long name
     return None
 
 
@@ -80,6 +81,23 @@ def adapter_base(folder: Path) -> str | Path | None:
     return base
 
 
+def model_inputs(model: object) -> list[Path]:
+    """The local files that a model is made of, with its base's."""
+    folder = as_path(model)
+    if not (folder and folder.is_dir()):
+        return []
+    return [*model_files(folder).values(), *model_inputs(adapter_base(folder))]
+
+
+def _flat_table(frame: Any) -> pa.Table | None:
+    """None for a frame with nested values: Arrow would give each of them the keys of all the others."""
+    try:
+        table = pa.Table.from_pandas(frame, preserve_index=False)
+    except (pa.ArrowException, UnicodeError, OverflowError):
+        return None
+    return None if any(map(pa.types.is_nested, table.schema.types)) else table
+
+
 def spill(rows: Any, folder: Path, name: str) -> Path:
     """Rows in memory as a file: a list of dicts, a pandas frame, an Arrow table or a `datasets.Dataset`."""
     if hasattr(rows, "with_format") and not isinstance(rows, Mapping):
@@ -88,10 +106,7 @@ def spill(rows: Any, folder: Path, name: str) -> Path:
     elif hasattr(rows, "iloc") and hasattr(rows, "columns"):
         if rows.columns.has_duplicates:
             raise InputError(f"The frame given as {name} has two columns of one name. Rename one.")
-        try:
-            rows = pa.Table.from_pandas(rows, preserve_index=False)
-        except (pa.ArrowException, UnicodeError):
-            rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
+        rows = _flat_table(rows) or rows.astype(object).where(rows.notna(), None).to_dict("records")
     if isinstance(rows, pa.Table):
         pq.write_table(rows, folder / f"{name}.parquet")
         return folder / f"{name}.parquet"

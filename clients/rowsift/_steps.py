@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from rowsift import _sources, _terminal
-from rowsift._artifact import Artifact
+from rowsift._artifact import Artifact, check_base
 from rowsift._connection import Connection
 from rowsift._places import StrPath
 from rowsift._wire import file_digest, to_struct
@@ -123,8 +123,11 @@ class Steps:
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"Cannot use a {type(source).__name__} as the model. Give its folder or its hub id.")
         if folder := _sources.as_path(source):
-            files, base = _sources.model_files(folder), _sources.adapter_base(folder)
-            spec = build(artifacts_pb2.ImportModelSpec, files=self._upload(files), base=base and self.model(base))
+            files, named = _sources.model_files(folder), _sources.adapter_base(folder)
+            base = self.model(named) if named else None
+            if base:
+                check_base(folder, base)
+            spec = build(artifacts_pb2.ImportModelSpec, files=self._upload(files), base=base)
         else:
             parts = _sources.hub_parts(source, "model")
             spec = build(artifacts_pb2.ImportModelSpec, hub={"repo": parts["repo"], "revision": parts.get("revision")})
@@ -141,7 +144,10 @@ class Steps:
         return method == "auto" or any(one.name == method and one.needs_model for one in listed)
 
     def score(self, label: str, options: Mapping[str, Any] | None, **spec: Any) -> Artifact:
-        return self._run(label, self._to.scoring.Score, self._score_request(options, spec))
+        scores = self._run(label, self._to.scoring.Score, self._score_request(options, spec))
+        if spec.get("parameters") and not scores.spec["parameters"]:
+            self.notice(f"{scores.spec['method']} takes no gradients, so --parameters is ignored.")
+        return scores
 
     def check_score(self, options: Mapping[str, Any] | None, **spec: Any) -> None:
         self._to.call(self._to.scoring.Score, self._score_request(options, spec, validate_only=True))
@@ -162,13 +168,18 @@ class Steps:
         return self._run(label, self._to.training.Train, self._train_request(settings, spec))
 
     def check_train(self, settings: Mapping[str, Any], **spec: Any) -> None:
-        self._to.call(self._to.training.Train, self._train_request(settings, spec, validate_only=True))
+        request = self._train_request(settings, spec, validate_only=True)
+        if spec["model"]:
+            self._to.call(self._to.training.Train, request)
 
     def evaluate(self, label: str, **spec: Any) -> Artifact:
         request = evaluation_pb2.EvaluateRequest(
             spec=build(evaluation_pb2.EvaluateSpec, **spec), execution=self._execution, salt=self._salt
         )
-        return self._run(label, self._to.evaluation.Evaluate, request)
+        result = self._run(label, self._to.evaluation.Evaluate, request)
+        if spec["examples"] and spec["shots"] is None and not result.summary["shots"]:
+            self.notice("No worked examples are shown. Say how many with --shots.")
+        return result
 
     def compare(
         self, results: list[Artifact], controls: list[Artifact], metric: str, fixed: Sequence[Artifact] = ()

@@ -91,6 +91,8 @@ class Method:
 
     needs_model: ClassVar[bool] = True
     needs_references: ClassVar[bool] = True
+    # Whether `--parameters` can change its scores.
+    needs_gradients: ClassVar[bool] = True
     # What a score is. It is stored with the scores.
     meaning: ClassVar[str] = "Higher means that training on the row makes the references more likely."
     # Stored scores are reused until this changes, or a plug-in's source does.

@@ -51,6 +51,7 @@ def test_each_command_prints_text_or_one_object(cli, model, tmp_path):
         (["score", POOL, "--option", "k1", "-o", "out.csv"], "KEY=VALUE"),
         (["score", POOL, "--method", "random", "-o", "out.xls"], "End it in"),
         (["score", POOL, "--method", "random", "-o", "empty.jsonl/out.csv"], "Cannot write"),
+        (["score", POOL, "--method", "random", "-o", "x" * 300 + ".csv"], "name too long"),
         (["score", "broken.jsonl", "--method", "random", "-o", "./broken.jsonl"], "also an input"),
         (["score", ".", "--method", "random", "-o", "out.csv"], "the next run would read it"),
         (["select", POOL, "--scores", "none.csv", "--keep", 1, "-o", "out.csv"], "no file of scores"),
@@ -101,6 +102,13 @@ def test_a_server_that_is_not_there():
         done = support.run("methods", "--target", f"127.0.0.1:{unused.getsockname()[1]}")
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "Cannot reach Rowsift at 127.0.0.1" in done.stderr
+
+
+def test_a_terminal_that_lacks_a_character_shows_its_escape(tmp_path):
+    rows = support.write_jsonl(tmp_path / "a.jsonl", [{"text": "数 b"}])
+    assert "\\u6570 b" in printed(
+        support.run("inspect", rows, "--store", tmp_path / "s", env={"PYTHONIOENCODING": "cp1252"})
+    )
 
 
 def test_a_users_text_cannot_drive_the_terminal(cli, tmp_path):

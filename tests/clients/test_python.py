@@ -88,3 +88,24 @@ def test_the_client_and_its_help_import_nothing_heavy():
         f"import rowsift_services.{name}.service" for name in ("scoring", "selection", "training", "evaluation")
     )
     assert "torch" not in loaded(services), "a finished job should be found without waiting for torch"
+
+
+def test_nested_values_keep_their_own_keys(client, tmp_path):
+    records = [{"text": "a b", "meta": {"a": 1}}, {"text": "c d", "meta": {"b": 0.5}}]
+    rows = client.inspect(pd.DataFrame(records))
+    assert rows.records() == records
+    with pytest.raises(InputError, match="'meta' do not fit"):
+        rows.save(tmp_path / "out.parquet")
+
+
+def test_no_output_overwrites_a_models_files(client, model, adapter):
+    for given in (model, adapter):
+        with pytest.raises(InputError, match="also an input"):
+            client.score(POOL, REFERENCES, model=given, output=model / "config.json")
+
+
+def test_a_folder_in_the_way_of_one_output_stops_them_all(client, tmp_path):
+    (tmp_path / "summary.json").mkdir()
+    with pytest.raises(InputError, match=r"summary\.json exists"):
+        client.curate(POOL, REFERENCES, train=False, output=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["summary.json"]

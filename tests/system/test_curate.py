@@ -150,6 +150,7 @@ def test_no_train_stops_at_the_rows_and_keeps_a_users_text_as_text(client, tmp_p
         ({"keep": len(POOL)}, "only 171 of the pool's 173"),
         ({"epochs": 0}, "epochs cannot be 0"),
         ({"method": "best"}, "no method 'best'"),
+        ({"train": False, "model": None, "kep": 1}, "no setting 'kep'"),
         ({"metric": "f1"}, "acc or acc_norm"),
         ({"benchmark": [{"text": "No question here."}]}, "No test item can be marked"),
     ],
@@ -161,3 +162,10 @@ def test_mistakes_are_found_before_any_scoring(client, model, tmp_path, changes,
         client.curate(**given | changes)
     assert [job["id"] for job in client.jobs() if job["kind"] in ("score", "train")] == scored
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_token_budget_for_pretraining_counts_whole_rows(client, model):
+    pool = [{"text": "The" + " the" * 98, "n": n} for n in range(9)]
+    settings = {"method": "random", "model": model, "keep_tokens": 250, "max_length": 50, "train": False}
+    assert client.curate(pool, **settings)["selected"]["rows"] == 5
+    assert client.curate(pool, objective="pretrain", **settings)["selected"]["rows"] == 2

@@ -1,5 +1,6 @@
 """The `rowsift` command. Only `main` is public."""
 
+import io
 import logging
 import os
 import sys
@@ -19,6 +20,8 @@ def main() -> None:
 
     # gRPC's own log lines would repeat, in its words, what the one message says.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     log.addHandler(_Notices())
     try:
         app(prog_name="rowsift")

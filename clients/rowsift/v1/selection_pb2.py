@@ -26,7 +26,7 @@ from rowsift.v1 import common_pb2 as rowsift_dot_v1_dot_common__pb2
 from rowsift.v1 import jobs_pb2 as rowsift_dot_v1_dot_jobs__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1arowsift/v1/selection.proto\x12\nrowsift.v1\x1a\x17rowsift/v1/common.proto\x1a\x15rowsift/v1/jobs.proto\"\x87\x02\n\nSelectSpec\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x13\n\x06scores\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x0e\n\x04keep\x18\x03 \x01(\tH\x00\x12\x0e\n\x04\x64rop\x18\x04 \x01(\tH\x00\x12\x15\n\x0bkeep_tokens\x18\x05 \x01(\x04H\x00\x12\x18\n\x0btemperature\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x07 \x01(\rH\x03\x88\x01\x01\x12\x12\n\x05model\x18\x08 \x01(\tH\x04\x88\x01\x01\x12&\n\x08\x65ncoding\x18\t \x01(\x0b\x32\x14.rowsift.v1.EncodingB\x08\n\x06\x62udgetB\t\n\x07_scoresB\x0e\n\x0c_temperatureB\x07\n\x05_seedB\x08\n\x06_model\"C\n\rSelectRequest\x12$\n\x04spec\x18\x01 \x01(\x0b\x32\x16.rowsift.v1.SelectSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\".\n\x0eSelectResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"\xb1\x01\n\nScreenSpec\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\x16\n\tbenchmark\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x17\n\nkeep_leaks\x18\x03 \x01(\x08H\x01\x88\x01\x01\x12\x12\n\x05model\x18\x04 \x01(\tH\x02\x88\x01\x01\x12&\n\x08\x65ncoding\x18\x05 \x01(\x0b\x32\x14.rowsift.v1.EncodingB\x0c\n\n_benchmarkB\r\n\x0b_keep_leaksB\x08\n\x06_model\"C\n\rScreenRequest\x12$\n\x04spec\x18\x01 \x01(\x0b\x32\x16.rowsift.v1.ScreenSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\".\n\x0eScreenResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job2\x94\x01\n\x10SelectionService\x12?\n\x06Select\x12\x19.rowsift.v1.SelectRequest\x1a\x1a.rowsift.v1.SelectResponse\x12?\n\x06Screen\x12\x19.rowsift.v1.ScreenRequest\x1a\x1a.rowsift.v1.ScreenResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1arowsift/v1/selection.proto\x12\nrowsift.v1\x1a\x17rowsift/v1/common.proto\x1a\x15rowsift/v1/jobs.proto\"\xaf\x02\n\nSelectSpec\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x13\n\x06scores\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x0e\n\x04keep\x18\x03 \x01(\tH\x00\x12\x0e\n\x04\x64rop\x18\x04 \x01(\tH\x00\x12\x15\n\x0bkeep_tokens\x18\x05 \x01(\x04H\x00\x12\x18\n\x0btemperature\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x07 \x01(\rH\x03\x88\x01\x01\x12\x12\n\x05model\x18\x08 \x01(\tH\x04\x88\x01\x01\x12&\n\x08\x65ncoding\x18\t \x01(\x0b\x32\x14.rowsift.v1.Encoding\x12\x17\n\nwhole_rows\x18\n \x01(\x08H\x05\x88\x01\x01\x42\x08\n\x06\x62udgetB\t\n\x07_scoresB\x0e\n\x0c_temperatureB\x07\n\x05_seedB\x08\n\x06_modelB\r\n\x0b_whole_rows\"C\n\rSelectRequest\x12$\n\x04spec\x18\x01 \x01(\x0b\x32\x16.rowsift.v1.SelectSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\".\n\x0eSelectResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"\xd9\x01\n\nScreenSpec\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\x16\n\tbenchmark\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x17\n\nkeep_leaks\x18\x03 \x01(\x08H\x01\x88\x01\x01\x12\x12\n\x05model\x18\x04 \x01(\tH\x02\x88\x01\x01\x12&\n\x08\x65ncoding\x18\x05 \x01(\x0b\x32\x14.rowsift.v1.Encoding\x12\x17\n\nwhole_rows\x18\x06 \x01(\x08H\x03\x88\x01\x01\x42\x0c\n\n_benchmarkB\r\n\x0b_keep_leaksB\x08\n\x06_modelB\r\n\x0b_whole_rows\"C\n\rScreenRequest\x12$\n\x04spec\x18\x01 \x01(\x0b\x32\x16.rowsift.v1.ScreenSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\".\n\x0eScreenResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job2\x94\x01\n\x10SelectionService\x12?\n\x06Select\x12\x19.rowsift.v1.SelectRequest\x1a\x1a.rowsift.v1.SelectResponse\x12?\n\x06Screen\x12\x19.rowsift.v1.ScreenRequest\x1a\x1a.rowsift.v1.ScreenResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,17 +34,17 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rowsift.v1.selection_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SELECTSPEC']._serialized_start=91
-  _globals['_SELECTSPEC']._serialized_end=354
-  _globals['_SELECTREQUEST']._serialized_start=356
-  _globals['_SELECTREQUEST']._serialized_end=423
-  _globals['_SELECTRESPONSE']._serialized_start=425
-  _globals['_SELECTRESPONSE']._serialized_end=471
-  _globals['_SCREENSPEC']._serialized_start=474
-  _globals['_SCREENSPEC']._serialized_end=651
-  _globals['_SCREENREQUEST']._serialized_start=653
-  _globals['_SCREENREQUEST']._serialized_end=720
-  _globals['_SCREENRESPONSE']._serialized_start=722
-  _globals['_SCREENRESPONSE']._serialized_end=768
-  _globals['_SELECTIONSERVICE']._serialized_start=771
-  _globals['_SELECTIONSERVICE']._serialized_end=919
+  _globals['_SELECTSPEC']._serialized_end=394
+  _globals['_SELECTREQUEST']._serialized_start=396
+  _globals['_SELECTREQUEST']._serialized_end=463
+  _globals['_SELECTRESPONSE']._serialized_start=465
+  _globals['_SELECTRESPONSE']._serialized_end=511
+  _globals['_SCREENSPEC']._serialized_start=514
+  _globals['_SCREENSPEC']._serialized_end=731
+  _globals['_SCREENREQUEST']._serialized_start=733
+  _globals['_SCREENREQUEST']._serialized_end=800
+  _globals['_SCREENRESPONSE']._serialized_start=802
+  _globals['_SCREENRESPONSE']._serialized_end=848
+  _globals['_SELECTIONSERVICE']._serialized_start=851
+  _globals['_SELECTIONSERVICE']._serialized_end=999
 # @@protoc_insertion_point(module_scope)

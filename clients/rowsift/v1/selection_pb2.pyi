@@ -33,6 +33,7 @@ class SelectSpec(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     ENCODING_FIELD_NUMBER: _builtins.int
+    WHOLE_ROWS_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     """The id of the dataset to choose from."""
     scores: _builtins.str
@@ -49,6 +50,8 @@ class SelectSpec(_message.Message):
     """Seeds NumPy's default_rng for the noise. Default: 42."""
     model: _builtins.str
     """The id of the model whose tokenizer counts keep_tokens."""
+    whole_rows: _builtins.bool
+    """Count rows uncut, as the "pretrain" objective reads them. Default: false."""
     @_builtins.property
     def encoding(self) -> _common_pb2.Encoding:
         """How rows become tokens."""
@@ -65,10 +68,11 @@ class SelectSpec(_message.Message):
         seed: _builtins.int | None = ...,
         model: _builtins.str | None = ...,
         encoding: _common_pb2.Encoding | None = ...,
+        whole_rows: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "_scores", b"_scores", "_seed", b"_seed", "_temperature", b"_temperature", "budget", b"budget", "drop", b"drop", "encoding", b"encoding", "keep", b"keep", "keep_tokens", b"keep_tokens", "model", b"model", "scores", b"scores", "seed", b"seed", "temperature", b"temperature"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "_scores", b"_scores", "_seed", b"_seed", "_temperature", b"_temperature", "_whole_rows", b"_whole_rows", "budget", b"budget", "drop", b"drop", "encoding", b"encoding", "keep", b"keep", "keep_tokens", b"keep_tokens", "model", b"model", "scores", b"scores", "seed", b"seed", "temperature", b"temperature", "whole_rows", b"whole_rows"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "_scores", b"_scores", "_seed", b"_seed", "_temperature", b"_temperature", "budget", b"budget", "drop", b"drop", "encoding", b"encoding", "keep", b"keep", "keep_tokens", b"keep_tokens", "model", b"model", "pool", b"pool", "scores", b"scores", "seed", b"seed", "temperature", b"temperature"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "_scores", b"_scores", "_seed", b"_seed", "_temperature", b"_temperature", "_whole_rows", b"_whole_rows", "budget", b"budget", "drop", b"drop", "encoding", b"encoding", "keep", b"keep", "keep_tokens", b"keep_tokens", "model", b"model", "pool", b"pool", "scores", b"scores", "seed", b"seed", "temperature", b"temperature", "whole_rows", b"whole_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
     _WhichOneofArgType__model: _TypeAlias = _typing.Literal["_model", b"_model"]  # noqa: Y015
@@ -78,6 +82,8 @@ class SelectSpec(_message.Message):
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
+    _WhichOneofReturnType__whole_rows: _TypeAlias = _typing.Literal["whole_rows"]  # noqa: Y015
+    _WhichOneofArgType__whole_rows: _TypeAlias = _typing.Literal["_whole_rows", b"_whole_rows"]  # noqa: Y015
     _WhichOneofReturnType_budget: _TypeAlias = _typing.Literal["keep", "drop", "keep_tokens"]  # noqa: Y015
     _WhichOneofArgType_budget: _TypeAlias = _typing.Literal["budget", b"budget"]  # noqa: Y015
     @_typing.overload
@@ -88,6 +94,8 @@ class SelectSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__whole_rows) -> _WhichOneofReturnType__whole_rows | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_budget) -> _WhichOneofReturnType_budget | None: ...
 
@@ -156,6 +164,7 @@ class ScreenSpec(_message.Message):
     KEEP_LEAKS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     ENCODING_FIELD_NUMBER: _builtins.int
+    WHOLE_ROWS_FIELD_NUMBER: _builtins.int
     dataset: _builtins.str
     """The id of the dataset to screen."""
     benchmark: _builtins.str
@@ -164,6 +173,8 @@ class ScreenSpec(_message.Message):
     """Count leaks but leave them usable. Default: false."""
     model: _builtins.str
     """The id of a model. Rows that leave it no target token are marked."""
+    whole_rows: _builtins.bool
+    """Judge rows uncut, as the "pretrain" objective reads them. Default: false."""
     @_builtins.property
     def encoding(self) -> _common_pb2.Encoding:
         """How rows become tokens."""
@@ -176,10 +187,11 @@ class ScreenSpec(_message.Message):
         keep_leaks: _builtins.bool | None = ...,
         model: _builtins.str | None = ...,
         encoding: _common_pb2.Encoding | None = ...,
+        whole_rows: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_benchmark", b"_benchmark", "_keep_leaks", b"_keep_leaks", "_model", b"_model", "benchmark", b"benchmark", "encoding", b"encoding", "keep_leaks", b"keep_leaks", "model", b"model"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_benchmark", b"_benchmark", "_keep_leaks", b"_keep_leaks", "_model", b"_model", "_whole_rows", b"_whole_rows", "benchmark", b"benchmark", "encoding", b"encoding", "keep_leaks", b"keep_leaks", "model", b"model", "whole_rows", b"whole_rows"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_benchmark", b"_benchmark", "_keep_leaks", b"_keep_leaks", "_model", b"_model", "benchmark", b"benchmark", "dataset", b"dataset", "encoding", b"encoding", "keep_leaks", b"keep_leaks", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_benchmark", b"_benchmark", "_keep_leaks", b"_keep_leaks", "_model", b"_model", "_whole_rows", b"_whole_rows", "benchmark", b"benchmark", "dataset", b"dataset", "encoding", b"encoding", "keep_leaks", b"keep_leaks", "model", b"model", "whole_rows", b"whole_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__benchmark: _TypeAlias = _typing.Literal["benchmark"]  # noqa: Y015
     _WhichOneofArgType__benchmark: _TypeAlias = _typing.Literal["_benchmark", b"_benchmark"]  # noqa: Y015
@@ -187,12 +199,16 @@ class ScreenSpec(_message.Message):
     _WhichOneofArgType__keep_leaks: _TypeAlias = _typing.Literal["_keep_leaks", b"_keep_leaks"]  # noqa: Y015
     _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
     _WhichOneofArgType__model: _TypeAlias = _typing.Literal["_model", b"_model"]  # noqa: Y015
+    _WhichOneofReturnType__whole_rows: _TypeAlias = _typing.Literal["whole_rows"]  # noqa: Y015
+    _WhichOneofArgType__whole_rows: _TypeAlias = _typing.Literal["_whole_rows", b"_whole_rows"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__benchmark) -> _WhichOneofReturnType__benchmark | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__keep_leaks) -> _WhichOneofReturnType__keep_leaks | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__model) -> _WhichOneofReturnType__model | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__whole_rows) -> _WhichOneofReturnType__whole_rows | None: ...
 
 Global___ScreenSpec: _TypeAlias = ScreenSpec  # noqa: Y015
 

@@ -33,8 +33,9 @@ class Plan:
     temperature: float | None
     keep_leaks: bool
     draws: int
-    # None stops the run once the rows are chosen.
-    training: Mapping[str, Any] | None
+    # False stops the run once the rows are chosen.
+    train: bool
+    training: Mapping[str, Any]
     evaluation: Mapping[str, Any]
     metric: str
     precision: str
@@ -44,7 +45,7 @@ class Plan:
 def run(steps: Steps, plan: Plan, output: StrPath | None) -> dict[str, Any]:
     from rowsift.reports import _curate as report
 
-    if plan.training is not None and (plan.benchmark is None or plan.model is None):
+    if plan.train and (plan.benchmark is None or plan.model is None):
         missing = "--benchmark" if plan.benchmark is None else "--model"
         raise InputError(f"Testing the chosen rows needs {missing}. Give it, or stop before the test with --no-train.")
     if plan.metric not in ("acc", "acc_norm"):
@@ -76,19 +77,20 @@ class _Curation:
         steps.check_columns()
         self._model = None if plan.model is None else steps.model(plan.model)
         self._running = {"model": self._model, "precision": plan.precision, "encoding": plan.encoding}
-        self._seed = (plan.training or {}).get("seed") or 0
+        whole = plan.training.get("objective") == "pretrain"
+        self._counting = {"model": self._model, "encoding": plan.encoding, "whole_rows": whole}
+        self._seed = plan.training.get("seed") or 0
 
     def carry_out(self) -> dict[str, Any]:
         """Whatever can fail in seconds comes before whatever takes hours."""
         steps, plan = self._steps, self._plan
         scoring = {"pool": self._pool, **plan.scoring, **self._running}
         steps.check_score(plan.options, references=self._references, **scoring)
-        if plan.training is not None:
-            steps.check_train(plan.training, data=self._pool, **self._running)
+        steps.check_train(plan.training, data=self._pool, **self._running)
         pool = self._screened(self._pool, "pool")
         references = self._references and self._screened(self._references, "references")
         draws = [self._select(pool, seed=self._seed + number) for number in range(1, plan.draws + 1)]
-        untrained = None if plan.training is None else self._evaluate("the untrained model", self._model)
+        untrained = self._evaluate("the untrained model", self._model) if plan.train else None
 
         scores = steps.score("Scoring", plan.options, references=references, **scoring)
         method = scores.summary["method"]
@@ -141,8 +143,7 @@ class _Curation:
             dataset=rows,
             benchmark=self._items,
             keep_leaks=plan.keep_leaks,
-            model=self._model,
-            encoding=plan.encoding,
+            **self._counting,
         )
         total, leaks, skipped = (screened.summary[key] for key in ("rows", "leaks", "skipped"))
         if leaks == total and not plan.keep_leaks:
@@ -158,9 +159,7 @@ class _Curation:
         return screened
 
     def _select(self, pool: Artifact, **spec: Any) -> Artifact:
-        return self._steps.select(
-            pool=pool, model=self._model, encoding=self._plan.encoding, **self._plan.budget, **spec
-        )
+        return self._steps.select(pool=pool, **self._counting, **self._plan.budget, **spec)
 
     def _by_bm25(self, pool: Artifact, references: Artifact | None, scores: Artifact) -> Artifact | None:
         """None if BM25 is the chosen method as it stands, or has no words to work with."""
@@ -173,7 +172,7 @@ class _Curation:
 
     def _arm(self, name: str, role: str, rows: Artifact, offset: int) -> Arm:
         """Each random draw also trains from its own seed, so that their spread holds both kinds of chance."""
-        settings = {**(self._plan.training or {}), "seed": self._seed + offset}
+        settings = {**self._plan.training, "seed": self._seed + offset}
         model = self._steps.train(f"Training on {name}", settings, data=rows, **self._running)
         return Arm(name, role, rows, model, self._evaluate(name, model))
 

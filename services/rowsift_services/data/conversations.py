@@ -62,7 +62,8 @@ def pair(fields: Fields, prompt: str, completion: str) -> Conversation:
         context = [{**_turn(turn), "weight": 0} for turn in fields.items(prompt)]
         return _conversation(fields, context + [_turn(turn) for turn in fields.items(completion)])
     joiner = "" if prompt == "prompt" else "\n"
-    return _conversation(fields, _exchange(fields.optional(prompt), fields.text(completion)), joiner=joiner)
+    asked = (fields.passage() if prompt == "question" else "") + fields.optional(prompt)
+    return _conversation(fields, _exchange(asked, fields.text(completion)), joiner=joiner)
 
 
 def passage(fields: Fields, start: str, end: str, *, space: bool) -> Conversation:

@@ -38,6 +38,11 @@ class Fields:
             raise Unusable(f"{name!r} is empty")
         return self.optional(name)
 
+    def passage(self) -> str:
+        """The text that a row's question is about, with a line break after it; or nothing."""
+        texts = (self.optional(name).strip() for name in ("context", "passage", "article"))
+        return "".join(f"{text}\n" for text in texts if text)
+
     def nested(self, name: str) -> Any:
         """A list or an object, which a CSV cell holds as JSON."""
         value = self.get(name)
@@ -59,21 +64,26 @@ class Fields:
             raise Unusable(_NO_LABEL)
         return self.optional(name)
 
-    def label(self, name: str, choices: list[str], first: int = 0) -> int:
-        """The right choice, given as a number counted from `first`, as a letter, or as the choice's text."""
+    def label(self, name: str, choices: list[str], first: int = 0, *, lettered: bool = False) -> int:
+        """The right choice, given as a number counted from `first`, as a letter, or as the choice's text.
+
+        `lettered` says that the file itself names its choices by letter.
+        """
         given = self.answer(name).strip()
         if given in ("-1", "-1.0") and given not in choices:
             raise Unusable(_NO_LABEL)
         by_text = choices.index(given) if given in choices and isinstance(self.get(name), str) else None
         if re.fullmatch(r"[0-9]{1,9}(\.0)?", given):
             index = int(float(given)) - first
-            if by_text is not None and by_text != index and 0 <= index < len(choices) and name == "answer":
-                raise Unusable(f"{name!r} could be a position or a choice's text; give it as a letter")
+            could_be_text = name == "answer"
         elif re.fullmatch(r"\(?[A-Za-z]\)?", given):
             index = ord(given.strip("()").upper()) - ord("A")
+            could_be_text = not lettered
         else:
-            index = -1
+            index, could_be_text = -1, True
         if 0 <= index < len(choices):
+            if could_be_text and by_text not in (None, index):
+                raise Unusable(f"{name!r} could be a position or a choice's text; give a number in a column 'label'")
             return index
         if by_text is not None:
             return by_text

@@ -114,6 +114,8 @@ class Source:
 
     def _json_lines(self) -> Iterator[Record]:
         for number, line in enumerate(self._lines(), 1):
+            if number == 1 and line.lstrip().startswith("["):
+                raise InputError(f"{self.name} starts an array, and JSONL has an object on each line. Name it .json.")
             if line.strip():
                 try:
                     value = json.loads(line.rstrip("\r\n"))

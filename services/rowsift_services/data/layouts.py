@@ -49,9 +49,9 @@ LAYOUTS = [
     *_layouts("sharegpt", conversations.turns, "conversations", "conversation"),
     *_layouts("hellaswag", questions.hellaswag, "ctx endings label"),
     *_layouts("arc", questions.listed, "question choices answerkey", "question_stem choices answerkey"),
-    *_layouts("choices", questions.listed, "context choices label", "context choices answer"),
     *_layouts("choices", questions.listed, "question choices label", "question choices answer"),
     *_layouts("choices", questions.listed, "question options label", "question options answer"),
+    *_layouts("choices", questions.listed, "context choices label", "context choices answer"),
     *_layouts("mmlu", questions.columns, "question a b c d answer"),
     *_layouts("piqa", questions.columns, "goal sol1 sol2 label"),
     *_layouts("sciq", questions.sciq, "question correct_answer distractor1 distractor2 distractor3"),
@@ -69,7 +69,7 @@ LAYOUTS = [
     *_layouts("tokens", _tokens, "input_ids"),
     *_layouts("text", _text, "text"),
 ]
-_OPTIONAL = {"input", "system", "tools", "history", "labels", "solution", "subject", "support"}
+_OPTIONAL = {"input", "system", "tools", "history", "labels", "solution", "subject", "support", "article"}
 _FIELDS = _OPTIONAL.union(*(layout.columns for layout in LAYOUTS))
 
 
@@ -78,8 +78,10 @@ def _fold(column: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _match(names: frozenset[str]) -> Layout | None:
-    return next((layout for layout in LAYOUTS if names.issuperset(layout.columns)), None)
+def _match(columns: frozenset[str], using: frozenset[str] = frozenset()) -> Layout | None:
+    """The first layout that the columns fill, of those that use the most of the fields that the user mapped."""
+    fitting = [layout for layout in LAYOUTS if columns.issuperset(layout.columns)]
+    return max(fitting, key=lambda layout: len(using.intersection(layout.columns)), default=None)
 
 
 class Reader:
@@ -106,7 +108,7 @@ class Reader:
         # A table that mixes layouts has every column in every row, so those with a value speak first.
         filled = frozenset(name for name, value in values.items() if not is_blank(value))
         whole = _match(frozenset(values))
-        layout = _match(frozenset(mapped)) or _match(filled) or whole
+        layout = _match(filled.union(mapped), frozenset(mapped)) or whole
         # But a row that only lacks one value, such as its label, is still of the table's layout.
         if whole and layout and not mapped and len(filled.intersection(whole.columns)) > len(layout.columns):
             layout = whole

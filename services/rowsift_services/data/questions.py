@@ -14,6 +14,11 @@ def _cue(question: str) -> str:
     return f"Question: {question}\nAnswer:"
 
 
+def _asked(fields: Fields, question: str) -> str:
+    """A question, after any passage that it is about."""
+    return fields.passage() + _cue(question)
+
+
 def _choices(values: Any) -> list[str]:
     if not isinstance(values, list) or len(values) < 2:
         raise Unusable("it does not have a list of at least two choices")
@@ -32,7 +37,7 @@ def listed(fields: Fields, stem: str, name: str, label: str) -> Question:
         index = keys.index(fields.answer(label))
     else:
         index = fields.label(label, choices)
-    prompt = _cue(question) if stem == "question" else question
+    prompt = _asked(fields, question) if stem == "question" else question
     return Question(question=question, prompt=prompt, choices=choices, label=index)
 
 
@@ -42,7 +47,8 @@ def columns(fields: Fields, stem: str, *names: str) -> Question:
     if options == list("abcd"):
         options += [letter for letter in "efghij" if not is_blank(fields.get(letter))]
     question, choices = fields.text(stem), _choices([fields.get(name) for name in options])
-    return Question(question=question, prompt=_cue(question), choices=choices, label=fields.label(label, choices))
+    index = fields.label(label, choices, lettered=options[0] == "a")
+    return Question(question=question, prompt=_asked(fields, question), choices=choices, label=index)
 
 
 def hellaswag(fields: Fields, stem: str, endings: str, label: str) -> Question:
@@ -104,7 +110,7 @@ def free(fields: Fields, stem: str, name: str) -> Question:
     numeric = re.fullmatch(r"-?[0-9][0-9,]*(\.[0-9]+)?", final)
     return Question(
         question=question,
-        prompt=_cue(question),
+        prompt=_asked(fields, question),
         answer=final,
         solution=answer,
         grader="number" if numeric else "phrase",

@@ -37,7 +37,7 @@ def _line(record: Record, position: int) -> dict[str, Any]:
         )
     values = {name.strip().lower(): value for name, value in record.value.items()}
     reason, row_hash = (None if is_blank(values.get(name)) else str(values[name]) for name in ("skipped", "row_hash"))
-    if reason and reason.lower() == "false":
+    if reason and reason.lower() in ("false", "no", "0", "0.0"):
         reason = None
     row = _number(record, "row", values["row"]) if "row" in values else position
     if row != int(row):

@@ -94,6 +94,8 @@ def mark(
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
+    if shots and shots > len(task.fewshot_docs() or ()) - (task.config.fewshot_split == task.config.test_split):
+        raise InputError(f"--shots is {shots}, and the task {task.config.task!r} has fewer examples. Lower it.")
     with model.head.register_forward_pre_hook(lambda *_: tick()):
         report = simple_evaluate(
             HFLM(pretrained=model.network, tokenizer=tokenizer, backend="causal", batch_size=_BATCH_ROWS),

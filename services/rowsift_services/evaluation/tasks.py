@@ -105,8 +105,9 @@ class Evaluate(Task[EvaluateSpec]):
         for flag, count in flagged.items():
             if count:
                 self.job.add_notice(f"{count:,} of {len(usable):,} {_FLAGS[flag]}.")
+        unmeasured = dict.fromkeys(("cut", "cut_off") if self._task_name else ())
         summary = {"items": len(usable), "skipped": len(marked) - len(usable), "precision": self._precision, **flagged}
-        return self.publish("result", summary | _measures(usable))
+        return self.publish("result", summary | unmeasured | _measures(usable))
 
     @cached_property
     def _benchmark(self) -> Dataset:

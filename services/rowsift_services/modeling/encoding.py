@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from rowsift_services.data.rows import Row, Tokens, Unusable
 from rowsift_services.modeling.rendering import Rendered, Renderer, Span
 from rowsift_services.modeling.settings import Encoding
 
-_DEFAULT_LENGTH = 2048
+_DEFAULT_LENGTH, _CLOSING_TOKENS = 2048, 4
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,14 @@ class Encoded:
     ids: NDArray[np.int32]
     targets: NDArray[np.bool_]
     cut: bool = False
+    # For a row that lost its end, the tokens that closed it, such as end-of-text.
+    closing: tuple[int, ...] = ()
+
+    def closed(self) -> "Encoded":
+        """The row ending as it would have uncut, at the same length."""
+        return replace(
+            self, ids=np.append(self.ids[: len(self.ids) - len(self.closing)], np.array(self.closing, np.int32))
+        )
 
 
 class Vocabulary:
@@ -105,6 +113,7 @@ class Encoder:
         if max(ids) >= self.vocabulary.size:
             return "it has a token that the model has no embedding for"
         start, end = 0, len(ids)
+        closing: list[int] = []
         if self._keep_end:
             # The last token is only predicted, so it needs no place in the window.
             end = int(np.flatnonzero(targets)[-1]) + 1
@@ -115,9 +124,13 @@ class Encoder:
             end = min(end, self.max_length)
             if not said[1:end].any():
                 return f"its prompt fills all {self.max_length} tokens, leaving no target; raise --max-length"
+            if end < len(ids):
+                closing = ids[int(np.flatnonzero(said)[-1]) + 1 :][-min(_CLOSING_TOKENS, end - 1) :]
         kept = targets[start:end].copy()
         kept[0] = False
-        return Encoded(np.array(ids[start:end], dtype=np.int32), kept, cut=start > 0 or bool(targets[end:].any()))
+        return Encoded(
+            np.array(ids[start:end], dtype=np.int32), kept, start > 0 or bool(targets[end:].any()), tuple(closing)
+        )
 
 
 def _overlap(offsets: NDArray[np.int64], spans: list[Span]) -> NDArray[np.bool_]:

@@ -105,7 +105,8 @@ class LanguageModel:
     def hidden_states(self, rows: Sequence[Encoded], advance: Advance = lambda _: None) -> NDArray[np.float64]:
         """The last layer's state at each row's last token: [rows, width]."""
         states: dict[int, NDArray[np.float64]] = {}
-        for batch in batching.for_last_tokens(rows, self.batch_tokens, self.device):
+        # The state at end-of-text is unlike that at any word, so cut rows would otherwise rank as a class of their own.
+        for batch in batching.for_last_tokens([row.closed() for row in rows], self.batch_tokens, self.device):
             with torch.no_grad(), self._head_input(batch) as seen:
                 self._forward(batch)
             states.update(zip(batch.indices, seen[0][0].double().cpu().numpy(), strict=True))

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2 import TemplateSyntaxError
 
 from rowsift.errors import InputError
 from rowsift_services.data.conversations import is_target
@@ -104,7 +104,8 @@ class Renderer:
             )
         except TemplateSyntaxError as error:
             raise InputError(f"The chat template is broken at line {error.lineno}: {error} Mend it.") from None
-        except (TemplateError, TypeError, ValueError) as error:
+        except Exception as error:
+            # A template is the user's program, and can fail in any way.
             raise Unusable(f"the chat template refuses it ({str(error)[:200]})") from None
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from obstore.exceptions import AlreadyExistsError
 from obstore.store import LocalStore
 
+from rowsift._places import expanded
 from rowsift._wire import file_digest
 from rowsift.errors import InputError, NotFoundError, RowsiftError, _writing
 
@@ -29,7 +30,7 @@ class Store:
     """A folder in which every write is atomic: a reader sees all of a value or none of it."""
 
     def __init__(self, root: Path) -> None:
-        self.root = root.expanduser().resolve()
+        self.root = expanded(root).resolve()
         with _writing(f"the store at {self.root}"):
             self.root.mkdir(parents=True, exist_ok=True)
         self._objects = LocalStore(self.root, automatic_cleanup=False)

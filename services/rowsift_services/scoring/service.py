@@ -33,7 +33,8 @@ class Scoring(scoring_pb2_grpc.ScoringServiceServicer):
                 raise InputError(f"{name} runs a model. Give one with --model, or use bm25, which needs none.")
             model = manifests.load(self._store, asked.model, "model")
             spec.model, spec.precision, spec.encoding = model.id, asked.precision, asked.encoding
-            spec.parameters = asked.parameters or ("lora" if "base" in model.summary else "all")
+            if method.needs_gradients:
+                spec.parameters = asked.parameters or ("lora" if "base" in model.summary else "all")
             versions["encoder"] = ENCODER_VERSION
         if request.validate_only:
             return pb.ScoreResponse()

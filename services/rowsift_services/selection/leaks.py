@@ -28,13 +28,15 @@ def _grams(words: Gram, size: int) -> Iterator[Gram]:
     return zip(*(words[start:] for start in range(size)), strict=False)
 
 
-def _question_and_answer(row: Row) -> tuple[str, str]:
+def _forms(row: Row) -> list[tuple[str, str]]:
+    """The item as a question and its answer. A sentence with a blank may also turn up filled in."""
     if isinstance(row, Question):
-        return row.question, (row.answer or "") if row.label is None else row.choices[row.label]
+        answer = (row.answer or "") if row.label is None else row.choices[row.label]
+        return [(row.question, answer)] if row.suffix is None else [(row.question, ""), (row.text, "")]
     if isinstance(row, Conversation) and not row.passage:
         asked = [turn["content"] for turn in row.messages[:-1] if turn["role"] != "system"]
-        return "\n".join(asked), row.messages[-1]["content"]
-    return row.text, ""
+        return [("\n".join(asked), row.messages[-1]["content"])]
+    return [(row.text, "")]
 
 
 class LeakFinder:
@@ -44,37 +46,44 @@ class LeakFinder:
     """
 
     def __init__(self, items: Mapping[int, Row]) -> None:
+        # Items are looked for in forms, which are numbered in this list.
+        self._item_of: list[int] = []
         self._long: dict[Gram, list[int]] = defaultdict(list)
         self._grams: dict[int, set[Gram]] = {}
         self._short: dict[int, dict[Gram, list[tuple[int, Gram]]]] = defaultdict(lambda: defaultdict(list))
+        sharers: Counter[Gram] = Counter()
         for item, row in items.items():
-            question, answer = map(_words, _question_and_answer(row))
-            if len(question) >= _GRAM:
-                self._grams[item] = set(_grams(question, _GRAM))
-            elif question:
-                self._short[len(question)][question].append((item, answer[:_GRAM]))
-        sharers = Counter(gram for grams in self._grams.values() for gram in grams)
+            seen: set[Gram] = set()
+            for question, answer in (map(_words, texts) for texts in _forms(row)):
+                form = len(self._item_of)
+                self._item_of.append(item)
+                if len(question) >= _GRAM:
+                    self._grams[form] = set(_grams(question, _GRAM))
+                    seen |= self._grams[form]
+                elif question:
+                    self._short[len(question)][question].append((form, answer[:_GRAM]))
+            sharers.update(seen)
         self._needed: dict[int, float] = {}
-        for item, grams in self._grams.items():
+        for form, grams in self._grams.items():
             own = [gram for gram in grams if sharers[gram] <= _MAX_SHARERS]
             # An item that is all template leaks only where all of it stands.
-            self._needed[item] = _MIN_SHARE * len(own) if own else len(grams)
+            self._needed[form] = _MIN_SHARE * len(own) if own else len(grams)
             for gram in own or grams:
-                self._long[gram].append(item)
+                self._long[gram].append(form)
 
     def find(self, text: str) -> list[int]:
         words = _words(text)
         grams = set(_grams(words, _GRAM))
-        hits = Counter(item for gram in grams & self._long.keys() for item in self._long[gram])
+        hits = Counter(form for gram in grams & self._long.keys() for form in self._long[gram])
         found = {
-            item
-            for item, count in hits.items()
-            if count >= self._needed[item] and len(grams & self._grams[item]) >= _MIN_SHARE * len(self._grams[item])
+            form
+            for form, count in hits.items()
+            if count >= self._needed[form] and len(grams & self._grams[form]) >= _MIN_SHARE * len(self._grams[form])
         }
         for size, questions in self._short.items():
             gap = _TINY_GAP if size < _TINY else _ANSWER_GAP
             for end, gram in enumerate(_grams(words, size), start=size):
-                for item, answer in questions.get(gram, ()):
+                for form, answer in questions.get(gram, ()):
                     if not answer or answer in _grams(words[end : end + gap + len(answer)], len(answer)):
-                        found.add(item)
-        return sorted(found)
+                        found.add(form)
+        return sorted({self._item_of[form] for form in found})

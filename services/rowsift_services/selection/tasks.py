@@ -34,6 +34,7 @@ _LEAK_REASON = "it holds a test item"
 class _WithTokenizer(Spec):
     model: str | None = None
     encoding: Encoding = Encoding()
+    whole_rows: bool = False
 
 
 S = TypeVar("S", bound=_WithTokenizer)
@@ -50,7 +51,7 @@ class _TokenizingTask(Task[S]):
     def _lengths(self, entries: Sequence[Entry]) -> list[int | str]:
         """Each row's tokens in training, or the reason why it has none."""
         self.report()
-        encoded = iter(self._encoder.encode([entry.row for entry in entries if entry.row]))
+        encoded = iter(self._encoder.encode([entry.row for entry in entries if entry.row], whole=self.spec.whole_rows))
         results = [entry.skipped or next(encoded) for entry in entries]
         return [one if isinstance(one, str) else len(one.ids) for one in results]
 

@@ -115,6 +115,7 @@ def test_layouts_mix_and_columns_map(client):
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', "a.jsonl, line 3 is not valid JSON"),
         ("a.jsonl", b'{"text": "a"}\n[1]\n', "line 2 is not an object"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}\n', "line 2 is not UTF-8"),
+        ("a.jsonl", b'[\n{"text": "a"}\n]', "Name it .json"),
         ("a.jsonl", b"", "has no rows"),
         ("a.jsonl", b'{"body": "a"}\n', "Its columns are 'body'.*--column"),
         ("a.jsonl", b'{"context": "a", "choices": ["b", "c"], "label": 2}\n', "line 1: 'label' is '2'"),
@@ -150,3 +151,29 @@ def test_every_public_file_reads_with_no_flags(client):
         assert summary["skipped"] <= 0.01 * summary["rows"], path
         if path.suffix == ".jsonl":
             assert summary["rows"] == len(support.read_jsonl(path)), path
+
+
+ASKED = "Tom has a hat.\nQuestion: Who?\nAnswer: Tom"
+
+
+@pytest.mark.parametrize(
+    ("record", "columns", "text"),
+    [
+        ({"context": "Tom has a hat.", "question": "Who?", "choices": ["Al", "Tom"], "label": 1}, {}, ASKED),
+        ({"context": "Tom has a hat.", "question": "Who?", "answer": "Tom"}, {}, ASKED),
+        ({"article": "Tom has a hat.", "question": "Who?", "options": ["Al", "Tom"], "answer": "B"}, {}, ASKED),
+        ({"context": "Tom has a hat.", "question": "Who?", "response": "Tom"}, {}, "Tom has a hat.\nWho?\nTom"),
+        ({"context": "It is", "question": None, "choices": ["Al", "Tom"], "label": 1}, {}, "It is Tom"),
+        ({"q": "Who?", "choices": ["Al", "Tom"], "key": "B"}, {"question": "q", "answer": "key"}, ASKED[15:]),
+        ({"prompt": "a", "completion": "b", "body": "c d"}, {"text": "body"}, "c d"),
+        ({"question": "Who?", "A": "B", "B": "Tom", "C": "x", "D": "y", "answer": "B"}, {}, ASKED[15:]),
+    ],
+)
+def test_no_part_of_a_question_is_lost(client, record, columns, text):
+    assert client.inspect([record], columns=columns).summary["sample"] == [text]
+
+
+@pytest.mark.parametrize(("choices", "answer"), [(["the", "an", "a"], "a"), (["C", "D", "K"], "C"), (["1", "2"], "1")])
+def test_an_answer_that_could_be_a_position_or_a_text_is_not_guessed(client, choices, answer):
+    with pytest.raises(InputError, match="could be a position or a choice's text"):
+        client.inspect([{"question": "Which?", "choices": choices, "answer": answer}])

@@ -139,5 +139,7 @@ def test_an_lm_eval_task_that_cannot_run_says_why(client, model, arc):
         client.eval("lm-eval:local_ark", model)
     with pytest.raises(InputError, match="has no task"):
         client.eval(f"lm-eval:{arc.parent / 'local_arc.yaml'}", model)
+    with pytest.raises(InputError, match="has fewer examples"):
+        client.eval("lm-eval:local_arc", model, shots=71)
     with pytest.raises(InputError, match="sets its own prompts"):
         client.eval("lm-eval:local_arc", model, mode="letter")

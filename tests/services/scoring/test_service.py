@@ -120,6 +120,7 @@ def test_weights_that_are_not_finite_stop_the_job(client, tmp_path):
         ({"max_length": 9999}, "reads at most 256"),
         ({"max_length": -1}, "below 0"),
         ({"template": "chatml"}, "no template 'chatml'"),
+        ({"template": "{{ 1/0 }}"}, "the chat template refuses it"),
         ({"reference": None}, "--reference"),
         ({"reference": [{"text": "a"}], "eos": False}, "No row of the references can be used"),
     ],
@@ -127,3 +128,15 @@ def test_weights_that_are_not_finite_stop_the_job(client, tmp_path):
 def test_bad_settings_are_named(client, model, settings, message):
     with pytest.raises(InputError, match=message):
         client.score(**{"pool": support.pairs(3), "reference": support.pairs(2), "model": model} | settings)
+
+
+def test_rep_sim_reads_a_cut_row_at_end_of_text_like_any_other(client, model):
+    pool = rows(["The" + " the" * 40, "The" + " the" * 14])
+    cut, whole = values(client.score(pool, rows(["a box"]), model=model, max_length=16))
+    assert cut == pytest.approx(whole)
+
+
+def test_parameters_that_a_method_ignores_make_no_new_job(client, model, caplog):
+    pool = support.pairs(3)
+    assert client.score(pool, pool, model=model, parameters="mlp").id == client.score(pool, pool, model=model).id
+    assert "--parameters is ignored" in caplog.text

@@ -12,6 +12,7 @@ ITEMS = [
     {"question": "植物在白天从空气中吸收哪种气体", "answer": "二氧化碳"},
     *({"question": FRAME + words, "answer": "x"} for words in ("dogs bark", "rain fell", "ice melts", "time flies")),
     {"question": "What is 12 + 7?", "answer": "19"},
+    {"sentence": "Ann gave Bo the tea since _ was not thirsty then.", "option1": "Ann", "option2": "Bo", "answer": "1"},
 ]
 
 
@@ -30,6 +31,8 @@ ITEMS = [
         (FRAME + "rain fell", [6]),
         (FRAME + "birds sing", []),
         ("What is 12 + 7? 19", [9]),
+        ("Ann gave Bo the tea since Ann was not thirsty then.", [10]),
+        ("Fill in: Ann gave Bo the tea since ___ was not thirsty then.", [10]),
         ("What is 12 - 7? Not 19", []),
     ],
 )
@@ -45,3 +48,10 @@ def test_real_test_items_are_found_and_real_training_rows_are_not():
     finder = LeakFinder({entry.position: entry.row for entry in support.entries(test)})
     assert all(number in finder.find(f"Solve this. {row['question'].upper()}") for number, row in enumerate(test))
     assert sum(bool(finder.find(entry.row.text)) for entry in support.entries(train)) <= 0.001 * len(train)
+
+
+@pytest.mark.parametrize("name", ["winogrande", "arc_easy", "piqa", "sciq", "boolq", "copa", "openbookqa"])
+def test_every_item_of_a_real_benchmark_leaks_itself(name):
+    entries = support.entries(support.read_jsonl(support.real_data(f"benchmarks/{name}/validation.jsonl")))
+    finder = LeakFinder({entry.position: entry.row for entry in entries})
+    assert [entry.position for entry in entries if entry.position not in finder.find(entry.row.text)] == []

@@ -16,7 +16,8 @@ def mean_loss(network):
     return support.token_loss(network, ROWS).item()
 
 
-def test_an_adapter_loads_with_plain_peft_and_scores_as_a_folder(client, model, tmp_path):
+def test_an_adapter_loads_with_plain_peft_and_only_on_its_own_base(client, tmp_path_factory, tmp_path):
+    model = support.save_model(tmp_path_factory.mktemp("base"))
     trained = client.train([*ROWS, {"text": ""}], model, output=tmp_path, epochs=20, learning_rate=0.01)
     loaded = AutoPeftModelForCausalLM.from_pretrained(tmp_path)
     assert trained.summary["first_loss"] == pytest.approx(mean_loss(support.load_plainly(model)), rel=1e-5)
@@ -33,6 +34,9 @@ def test_an_adapter_loads_with_plain_peft_and_scores_as_a_folder(client, model, 
 
     by_id, by_folder = (client.score(ROWS, ROWS[:1], method="grad-sim", model=one) for one in (trained.id, tmp_path))
     assert by_id.records() == by_folder.records()
+    support.save_model(model, seed=1)
+    with pytest.raises(InputError, match="has changed since the adapter was trained"):
+        client.score(ROWS, ROWS[:1], model=tmp_path)
 
 
 def test_full_pretraining_loads_with_plain_transformers_and_replaces_an_earlier_output(client, model, tmp_path):

@@ -14,6 +14,7 @@ _REFERENCES = "Reading references"
 class RepSim(Method):
     """Cosine between the last hidden states of the row and of each reference."""
 
+    needs_gradients = False
     meaning = "The mean cosine over the references, from -1 to 1. Higher means more like the references."
 
     def passes(self) -> list[Pass]:
