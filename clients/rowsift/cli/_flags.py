@@ -87,6 +87,7 @@ BUDGET = [
 TRAINING = [
     flag("tuning", str, "lora (default) or full.", metavar="NAME"),
     flag("objective", str, "sft (default), or pretrain to learn every token of packed rows.", metavar="NAME"),
+    flag("average", str, "What weighs the same in a step's loss: tokens (default) or rows.", metavar="NAME"),
     flag("epochs", int, "Passes over the rows. [default: 2]"),
     flag("batch_size", int, "Rows in one optimiser step. [default: 8]"),
     flag("learning_rate", float, "The peak rate. [default: 2e-4 for lora, 2e-5 for full]"),

@@ -64,7 +64,7 @@ Global___TrainSpec: _TypeAlias = TrainSpec  # noqa: Y015
 
 @_typing.final
 class TrainSettings(_message.Message):
-    """The optimiser is AdamW, and a step's loss is the mean over all the target tokens of its rows."""
+    """The optimiser is AdamW."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -84,6 +84,7 @@ class TrainSettings(_message.Message):
     LORA_DROPOUT_FIELD_NUMBER: _builtins.int
     LORA_MODULES_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    AVERAGE_FIELD_NUMBER: _builtins.int
     tuning: _builtins.str
     """"lora" (default) or "full"."""
     objective: _builtins.str
@@ -116,6 +117,8 @@ class TrainSettings(_message.Message):
     """Module names joined by commas, such as "q_proj,v_proj". Default: "all-linear", every linear layer but the head."""
     seed: _builtins.int
     """Seeds the adapter's start, the order of rows and dropout. Default: 0."""
+    average: _builtins.str
+    """What weighs the same in a step's loss: all its target "tokens" (default), or its "rows"."""
     def __init__(
         self,
         *,
@@ -135,11 +138,14 @@ class TrainSettings(_message.Message):
         lora_dropout: _builtins.float | None = ...,
         lora_modules: _builtins.str | None = ...,
         seed: _builtins.int | None = ...,
+        average: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_beta2", b"_beta2", "_clip", b"_clip", "_decay", b"_decay", "_epochs", b"_epochs", "_learning_rate", b"_learning_rate", "_lora_alpha", b"_lora_alpha", "_lora_dropout", b"_lora_dropout", "_lora_modules", b"_lora_modules", "_lora_rank", b"_lora_rank", "_objective", b"_objective", "_schedule", b"_schedule", "_seed", b"_seed", "_tuning", b"_tuning", "_warmup", b"_warmup", "_weight_decay", b"_weight_decay", "batch_size", b"batch_size", "beta2", b"beta2", "clip", b"clip", "decay", b"decay", "epochs", b"epochs", "learning_rate", b"learning_rate", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_modules", b"lora_modules", "lora_rank", b"lora_rank", "objective", b"objective", "schedule", b"schedule", "seed", b"seed", "tuning", b"tuning", "warmup", b"warmup", "weight_decay", b"weight_decay"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_average", b"_average", "_batch_size", b"_batch_size", "_beta2", b"_beta2", "_clip", b"_clip", "_decay", b"_decay", "_epochs", b"_epochs", "_learning_rate", b"_learning_rate", "_lora_alpha", b"_lora_alpha", "_lora_dropout", b"_lora_dropout", "_lora_modules", b"_lora_modules", "_lora_rank", b"_lora_rank", "_objective", b"_objective", "_schedule", b"_schedule", "_seed", b"_seed", "_tuning", b"_tuning", "_warmup", b"_warmup", "_weight_decay", b"_weight_decay", "average", b"average", "batch_size", b"batch_size", "beta2", b"beta2", "clip", b"clip", "decay", b"decay", "epochs", b"epochs", "learning_rate", b"learning_rate", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_modules", b"lora_modules", "lora_rank", b"lora_rank", "objective", b"objective", "schedule", b"schedule", "seed", b"seed", "tuning", b"tuning", "warmup", b"warmup", "weight_decay", b"weight_decay"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_beta2", b"_beta2", "_clip", b"_clip", "_decay", b"_decay", "_epochs", b"_epochs", "_learning_rate", b"_learning_rate", "_lora_alpha", b"_lora_alpha", "_lora_dropout", b"_lora_dropout", "_lora_modules", b"_lora_modules", "_lora_rank", b"_lora_rank", "_objective", b"_objective", "_schedule", b"_schedule", "_seed", b"_seed", "_tuning", b"_tuning", "_warmup", b"_warmup", "_weight_decay", b"_weight_decay", "batch_size", b"batch_size", "beta2", b"beta2", "clip", b"clip", "decay", b"decay", "epochs", b"epochs", "learning_rate", b"learning_rate", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_modules", b"lora_modules", "lora_rank", b"lora_rank", "objective", b"objective", "schedule", b"schedule", "seed", b"seed", "tuning", b"tuning", "warmup", b"warmup", "weight_decay", b"weight_decay"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_average", b"_average", "_batch_size", b"_batch_size", "_beta2", b"_beta2", "_clip", b"_clip", "_decay", b"_decay", "_epochs", b"_epochs", "_learning_rate", b"_learning_rate", "_lora_alpha", b"_lora_alpha", "_lora_dropout", b"_lora_dropout", "_lora_modules", b"_lora_modules", "_lora_rank", b"_lora_rank", "_objective", b"_objective", "_schedule", b"_schedule", "_seed", b"_seed", "_tuning", b"_tuning", "_warmup", b"_warmup", "_weight_decay", b"_weight_decay", "average", b"average", "batch_size", b"batch_size", "beta2", b"beta2", "clip", b"clip", "decay", b"decay", "epochs", b"epochs", "learning_rate", b"learning_rate", "lora_alpha", b"lora_alpha", "lora_dropout", b"lora_dropout", "lora_modules", b"lora_modules", "lora_rank", b"lora_rank", "objective", b"objective", "schedule", b"schedule", "seed", b"seed", "tuning", b"tuning", "warmup", b"warmup", "weight_decay", b"weight_decay"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__average: _TypeAlias = _typing.Literal["average"]  # noqa: Y015
+    _WhichOneofArgType__average: _TypeAlias = _typing.Literal["_average", b"_average"]  # noqa: Y015
     _WhichOneofReturnType__batch_size: _TypeAlias = _typing.Literal["batch_size"]  # noqa: Y015
     _WhichOneofArgType__batch_size: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size"]  # noqa: Y015
     _WhichOneofReturnType__beta2: _TypeAlias = _typing.Literal["beta2"]  # noqa: Y015
@@ -172,6 +178,8 @@ class TrainSettings(_message.Message):
     _WhichOneofArgType__warmup: _TypeAlias = _typing.Literal["_warmup", b"_warmup"]  # noqa: Y015
     _WhichOneofReturnType__weight_decay: _TypeAlias = _typing.Literal["weight_decay"]  # noqa: Y015
     _WhichOneofArgType__weight_decay: _TypeAlias = _typing.Literal["_weight_decay", b"_weight_decay"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__average) -> _WhichOneofReturnType__average | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__batch_size) -> _WhichOneofReturnType__batch_size | None: ...
     @_typing.overload

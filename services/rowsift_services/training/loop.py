@@ -44,12 +44,15 @@ class Trainer:
         number, settings = len(self.history), self._settings
         rows = self._rows_of(number)
         torch.manual_seed(int(np.random.default_rng([settings.seed, 1, number]).integers(2**63)))
-        # Every token weighs the same, as in transformers' Trainer. Otherwise one-word rows would rule a step.
         loss, targets = 0.0, sum(int(row.targets.sum()) for row in rows)
         for batch in batching.for_targets(rows, self.model.batch_tokens, self.model.device):
             with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self._bfloat16):
                 logits = self.model.logits(batch)
-            part = torch.nn.functional.cross_entropy(widened(logits), batch.labels, reduction="sum") / targets
+            losses = torch.nn.functional.cross_entropy(widened(logits), batch.labels, reduction="none")
+            if settings.average == "tokens":
+                part = losses.sum() / targets
+            else:
+                part = torch.stack([row.mean() for row in losses.split(batch.counts)]).sum() / len(rows)
             part.backward()
             loss += part.item()
         norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), settings.clip or math.inf).item()

@@ -13,6 +13,7 @@ _WSD_HALVINGS = 4
 class Settings(Spec):
     tuning: Literal["lora", "full"] = "lora"
     objective: Literal["sft", "pretrain"] = "sft"
+    average: Literal["tokens", "rows"] = "tokens"
     epochs: int = Field(default=2, ge=1)
     batch_size: int = Field(default=8, ge=1)
     learning_rate: float = Field(default=0, gt=0)

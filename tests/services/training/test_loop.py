@@ -88,6 +88,13 @@ def test_full_tuning_of_an_adapter_starts_from_the_merged_weights(model, adapter
     assert run.history[0][0] == pytest.approx(support.token_loss(plain, ROWS).item())
 
 
+def test_rows_can_weigh_the_same_in_place_of_tokens(model):
+    run = trainer(model, average="rows", batch_size=6)
+    run.step()
+    plain = support.load_plainly(model)
+    assert run.history[0][0] == pytest.approx(np.mean([support.pair_loss(plain, row).item() for row in ROWS]))
+
+
 def test_wsd_rises_holds_and_ends_at_a_sixteenth():
     settings = Settings(learning_rate=16, schedule="wsd", warmup=0.2, decay=0.4)
     assert [settings.rate_at(step, 10) for step in range(10)] == [8, 16, 16, 16, 16, 16, 8, 4, 2, 1]
