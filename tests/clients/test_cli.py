@@ -24,12 +24,12 @@ def test_each_command_prints_text_or_one_object(cli, model, tmp_path):
     assert {one["name"] for one in found["methods"]} >= {"random", "bm25", "rep-sim", "grad-dot", "grad-sim"}
     assert "variant=lucene" in text
     text, scores = both("score", POOL, "--reference", REFERENCES, "--option", "k1=1.2", "-o", "new/scores.jsonl")
-    assert "Scored 222 of 222 rows by bm25" in text
+    assert "Scored 600 of 600 rows by bm25" in text
     assert list(support.read_jsonl(tmp_path / "new/scores.jsonl")[0]) == ["row", "score", "skipped", "row_hash"]
     text, found = both("select", POOL, "--scores", "new/scores.jsonl", "--keep", "10%", "-o", "best.csv")
-    assert (found["rows"], "22 of 222 rows" in text) == (22, True)
+    assert (found["rows"], "60 of 600 rows" in text) == (60, True)
     text, found = both("train", "best.csv", "--model", model, "--epochs", 1, "--no-eos", "--warmup", 0, "-o", "tuned")
-    assert (found["steps"], "for 3 steps" in text) == (3, True)
+    assert (found["steps"], "for 8 steps" in text) == (8, True)
     text, found = both("eval", BENCHMARK, "--model", "tuned", "--limit", 20, "-o", "items.csv")
     assert f"{100 * found['metrics']['acc_norm']:.1f}%" in text
     text, found = both("jobs", "--limit", 3)
@@ -59,7 +59,7 @@ def test_each_command_prints_text_or_one_object(cli, model, tmp_path):
         (["eval", BENCHMARK, "--model", "nobody/nothing"], "no model 'nobody/nothing'"),
         (["eval", BENCHMARK, "--model", "."], "has no config.json"),
         (["curate", POOL, "--reference", REFERENCES, "-o", "out"], "--no-train"),
-        (["curate", POOL, "--reference", REFERENCES, "--no-train", "--keep", 999, "-o", "out"], "Give at most 222"),
+        (["curate", POOL, "--reference", REFERENCES, "--no-train", "--keep", 999, "-o", "out"], "Give at most 600"),
         (["jobs", "ffffffffffff"], "has no job"),
         (["methods", "--target", "http://x"], "Give HOST:PORT"),
     ],
@@ -93,7 +93,7 @@ def test_a_full_store_is_named_and_works_once_there_is_room(tmp_path):
     done = support.run(*command, preexec_fn=limited)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert f"No space is left on the disk of the store ({tmp_path})" in done.stderr
-    assert support.run_json(*command)["rows"] == 222
+    assert support.run_json(*command)["rows"] == 600
 
 
 def test_a_server_that_is_not_there():

@@ -37,7 +37,7 @@ def test_the_example_scores_in_two_passes_and_an_edit_recomputes_it(site):
         assert next(one for one in client.methods() if one["name"] == "rare-words")["options"] == {"min_length": 3}
         scores = client.score(POOL, REFERENCES, method="rare-words", options={"min_length": 4}).records()
     words = [set(row["text"].lower().split()) for row in POOL]
-    rarity = {one: math.log(223 / (1 + sum(one in row for row in words))) for one in ("parcel", "charged", "twice")}
+    rarity = {one: math.log(601 / (1 + sum(one in row for row in words))) for one in ("parcel", "charged", "twice")}
     expected = [sum(value for word, value in rarity.items() if word in row) for row in words]
     assert max(expected) > 0
     assert [one["score"] for one in scores] == pytest.approx(expected)
