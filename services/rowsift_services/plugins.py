@@ -1,7 +1,8 @@
-"""What a scoring method imports. This is the only public module of `rowsift_services`."""
+"""What a scoring method or a variant type imports. This is the only public module of `rowsift_services`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from random import Random
 from typing import Any, ClassVar, Literal, Protocol
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from rowsift.errors import InputError
 
-__all__ = ["Arrays", "InputError", "Method", "Pass", "Shard"]
+__all__ = ["Arrays", "InputError", "Item", "Method", "Pass", "Plan", "Shard", "VariantType"]
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -100,3 +101,74 @@ class Method:
 
     def passes(self) -> Sequence[Pass]:
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Item:
+    """A multiple-choice question: an original or a variant."""
+
+    context: str
+    choices: tuple[str, ...]
+    label: int
+    # True where choices answer a question, as in MMLU; False where they continue the context, as in HellaSwag.
+    asks: bool = False
+
+    @property
+    def answer(self) -> str:
+        return self.choices[self.label]
+
+    @property
+    def distractors(self) -> tuple[str, ...]:
+        return self.choices[: self.label] + self.choices[self.label + 1 :]
+
+    @property
+    def language(self) -> Literal["en", "zh"]:
+        """Chinese if more than a fifth of its characters are; a Chinese character stands for several letters."""
+        text = self.context + "".join(self.choices)
+        return "zh" if 5 * sum("\u4e00" <= one <= "\u9fff" for one in text) > len(text) else "en"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the generator is asked for in one attempt. With no `fields`, it is not called."""
+
+    # The name of each text to write, and what it should be.
+    fields: Mapping[str, str] = field(default_factory=dict)
+    # Texts that code chose, by name. The generator sees them beside the original's context and answer.
+    given: Mapping[str, str] = field(default_factory=dict)
+
+
+class VariantType:
+    """A way to ask for the same knowledge again. Register a subclass under the entry-point group `rowsift.variants`.
+
+    Its docstring's first paragraph is its definition, which the generator and the verifier read. Rowsift itself refuses
+    copies and empty or repeated choices, and moves the answer to balance positions.
+    """
+
+    # False for a type that is right by construction. It then needs neither a generator nor a verifier.
+    needs_model: ClassVar[bool] = True
+    # Stored variants are reused until this changes, or a plug-in's source does.
+    version: ClassVar[str] = "1"
+
+    def unsuited(self, original: Item) -> str | None:
+        """Why the type is not applicable to an original, if it is not."""
+        return None
+
+    def plan(self, original: Item, random: Random) -> Plan:
+        return Plan()
+
+    def assemble(self, original: Item, texts: Mapping[str, str], random: Random) -> Item:
+        """Builds the variant and sets its label. `texts` holds the plan's given texts and its written fields."""
+        raise NotImplementedError
+
+    def fault(self, original: Item, variant: Item) -> str | None:
+        """Why a variant, from here or elsewhere, cannot be of this type, as far as code can tell."""
+        return None
+
+    def control(self, original: Item) -> Item | None:
+        """An item that looks like the type and keeps the original's answer. If there is one, half are controls."""
+        return None
+
+    def disassemble(self, original: Item, variant: Item) -> Mapping[str, str] | None:
+        """The texts that would assemble into a variant like this one, if any. The generator is trained on them."""
+        return None

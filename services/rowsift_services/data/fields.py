@@ -3,12 +3,19 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from rowsift.errors import InputError
 from rowsift_services.data.rows import Unusable
 
 _NO_LABEL = "it has no label; use a split that has labels"
+
+
+class StrayLabel(Exception):
+    """A label is none of the choices. `beyond` says whether it is just before the first or just after the last."""
+
+    def __init__(self, reason: str, beyond: Literal["first", "last", None]) -> None:
+        super().__init__(reason)
+        self.beyond = beyond
 
 
 def is_blank(value: Any) -> bool:
@@ -87,8 +94,9 @@ class Fields:
             return index
         if by_text is not None:
             return by_text
-        # One such label suggests that the others are counted another way, and are all being misread.
-        raise InputError(
+        number = given.removesuffix(".0")
+        raise StrayLabel(
             f"{name!r} is {given[:40]!r}, which is none of the {len(choices)} choices. Give a number counted from "
-            f"{first}, a letter or the choice's text"
+            f"{first}, a letter or the choice's text",
+            "first" if number == str(first - 1) else "last" if number == str(first + len(choices)) else None,
         )

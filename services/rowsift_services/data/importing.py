@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from rowsift._records import escaped
 from rowsift.errors import InputError
 from rowsift_services.data import splits, tables
+from rowsift_services.data.fields import StrayLabel
 from rowsift_services.data.formats import Record, Source
 from rowsift_services.data.layouts import Reader
 from rowsift_services.data.rows import Question, Row, Unusable
@@ -26,6 +27,8 @@ class Importer:
         self._columns: dict[str, None] = {}
         self._free_answers = 0
         self._unknown: InputError | None = None
+        # In the current file: the first label that lies just beyond each end of the choices.
+        self._strays: dict[str | None, str] = {}
 
     def run(self, sources: Sequence[Source], folder: Path) -> dict[str, Any]:
         """Writes the dataset's files into a folder, and returns its summary."""
@@ -66,7 +69,8 @@ class Importer:
     def _lines(self, sources: Sequence[Source]) -> Iterator[dict[str, Any]]:
         position = 0
         for source in sources:
-            group = splits.group_of(source.name)
+            group, ends = splits.group_of(source.name), set[str]()
+            self._strays.clear()
             for record in source.records(self._reader.knows):
                 self._tick()
                 self._columns.update(dict.fromkeys(record.value))
@@ -74,6 +78,12 @@ class Importer:
                 self._free_answers += isinstance(row, Question) and not row.choices
                 yield tables.line(position, record.place, subject or group, record.value, record.text, row)
                 position += 1
+                if isinstance(row, Question) and row.label in (0, len(row.choices) - 1):
+                    ends.add("last" if row.label else "first")
+            # A label past one end, with none at the other, means that all are counted another way and being misread.
+            for beyond, other in (("last", "first"), ("first", "last")):
+                if beyond in self._strays and other not in ends:
+                    raise InputError(self._strays[beyond])
 
     def _row(self, record: Record) -> tuple[Row | str, str]:
         found = self._reader.read(record.value)
@@ -86,6 +96,9 @@ class Importer:
         try:
             return layout.build(fields, *layout.columns), escaped(subject) if isinstance(subject, str) else ""
         except Unusable as error:
+            return str(error), ""
+        except StrayLabel as error:
+            self._strays.setdefault(error.beyond, f"{record.place}: {error}.")
             return str(error), ""
         except InputError as error:
             raise InputError(f"{record.place}: {error}.") from None

@@ -45,6 +45,7 @@ def _layouts(name: str, build: Callable[..., Row], *columns: str) -> list[Layout
 
 # The first match wins, so a layout stands before any other that needs only some of its columns.
 LAYOUTS = [
+    *_layouts("review sheet", questions.reviewed, questions.SHEET),
     *_layouts("messages", conversations.turns, "messages"),
     *_layouts("sharegpt", conversations.turns, "conversations", "conversation"),
     *_layouts("hellaswag", questions.hellaswag, "ctx endings label"),

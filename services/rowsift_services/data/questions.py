@@ -7,6 +7,9 @@ from rowsift.errors import InputError
 from rowsift_services.data.fields import Fields, as_text, is_blank
 from rowsift_services.data.rows import Question, Unusable
 
+# The column of a review sheet that holds the whole variant, out of a spreadsheet's reach.
+SHEET = "variant_json"
+
 _OPTION = re.compile(r"(choice|option|opt|answer)[ _]?[a-j0-9]|[a-j]")
 
 
@@ -39,6 +42,13 @@ def listed(fields: Fields, stem: str, name: str, label: str) -> Question:
         index = fields.label(label, choices)
     prompt = _asked(fields, question) if stem == "question" else question
     return Question(question=question, prompt=prompt, choices=choices, label=index)
+
+
+def reviewed(fields: Fields, name: str) -> Question:
+    record = fields.nested(name)
+    if not isinstance(record, dict):
+        raise Unusable(f"{name!r} is not the JSON that was written there")
+    return listed(Fields(record), "context", "choices", "label")
 
 
 def columns(fields: Fields, stem: str, *names: str) -> Question:

@@ -1,0 +1,1 @@
+"""Question variants: their types, records, prompts and structural checks. No model runs here."""

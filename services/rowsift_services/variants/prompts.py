@@ -1,0 +1,156 @@
+"""What the generator and the verifier read.
+
+A model that was trained on a type is not told its definition again, which more than halves its prompt.
+"""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rowsift.errors import InputError
+from rowsift_services.plugins import Item, Plan
+from rowsift_services.variants import catalog
+from rowsift_services.variants.records import CRITERIA, LABELS
+
+# In a trained model's folder: its role, and the types and languages that it has seen.
+CARD = "sage.json"
+_CARD_VERSION = 1
+
+# A trained verifier reads these after its prompt, and its verdict on each of LABELS is its next token there.
+READOUTS = ("Type?", " Label?", " Unique?", " Valid?")
+YES, NO = "Yes", "No"
+
+_RUBRIC = dict(
+    zip(
+        CRITERIA,
+        (
+            "Is the variant made from the original as its type describes?",
+            "Is the marked answer right for its context?",
+            "Are all the choices marked as wrong really wrong?",
+        ),
+        strict=True,
+    )
+)
+_LANGUAGES = {"en": "English", "zh": "Chinese"}
+_MIN_TOKENS, _TOKENS_PER_FIELD = 16, 48
+
+
+@dataclass(frozen=True)
+class Card:
+    """Empty for a model that Rowsift did not train."""
+
+    types: Collection[str] = ()
+    languages: Collection[str] = ()
+
+    @classmethod
+    def read(cls, path: Path | None, role: str) -> "Card":
+        if path is None or not path.exists():
+            return cls()
+        try:
+            card = json.loads(path.read_bytes())
+            found, version, own = card["role"], card["version"], cls(card["types"], card["languages"])
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"The {role}'s {CARD} is damaged. Save the model again.") from None
+        if found != role:
+            raise InputError(f"The model given as the {role} was trained as a {found}. Give it as --{found}.")
+        if version > _CARD_VERSION:
+            raise InputError(f"The {role} was trained by a newer Rowsift. Upgrade this one to use it.")
+        return own
+
+    def write(self, folder: Path, role: str) -> None:
+        known = {"types": catalog.ordered(self.types), "languages": sorted(self.languages)}
+        (folder / CARD).write_text(json.dumps({"version": _CARD_VERSION, "role": role, **known}, indent=2))
+
+    def gaps(self, role: str, types: Collection[str], languages: Collection[str]) -> list[str]:
+        """Notices for what the model is asked to do untrained."""
+        if not self.types:
+            return [f"The {role} is untrained: it only follows written instructions. `rowsift sage train` trains one."]
+        unseen = [name for name in catalog.ordered(types) if name not in self.types]
+        unseen += [_LANGUAGES[one] for one in sorted(languages) if one not in self.languages]
+        return [f"The {role} was not trained on {', '.join(unseen)}."] if unseen else []
+
+
+@dataclass(frozen=True)
+class Prompt:
+    system: str
+    user: str
+
+    def merged(self) -> list[dict[str, str]]:
+        return [{"role": "user", "content": f"{self.system}\n\n{self.user}"}]
+
+    def messages(self, tokenizer: Any) -> list[dict[str, str]]:
+        """With a system turn where the template allows one, since many would add a longer one of their own."""
+        if not tokenizer.chat_template:
+            raise InputError("The model has no chat template. Give an instruction model.")
+        turns = [{"role": "system", "content": self.system}, {"role": "user", "content": self.user}]
+        try:
+            return turns if self.system in tokenizer.apply_chat_template(turns, tokenize=False) else self.merged()
+        except Exception:
+            # A template is a program, and refuses a system turn in its own way.
+            return self.merged()
+
+    def tokens(self, tokenizer: Any) -> list[int]:
+        rendered = tokenizer.apply_chat_template(
+            self.messages(tokenizer), add_generation_prompt=True, tokenize=False, enable_thinking=False
+        )
+        return tokenizer.encode(rendered, add_special_tokens=False)
+
+
+def to_write(name: str, original: Item, plan: Plan, card: Card) -> Prompt:
+    given = "".join(f"\n{key.capitalize()}: {value}" for key, value in plan.given.items())
+    shown = f"{'Question' if original.asks else 'Context'}: {original.context}\nAnswer: {original.answer}{given}"
+    if name in card.types:
+        return Prompt(name, shown)
+    fields = "".join(f"\n- {key}: {meaning}" for key, meaning in plan.fields.items())
+    return Prompt(
+        f"You write a variant of a test question. {catalog.definition(name)}",
+        f"{shown}\n\nReply with one JSON object of these texts, in {_LANGUAGES[original.language]}:{fields}",
+    )
+
+
+def schema(plan: Plan) -> dict[str, Any]:
+    properties = {name: {"type": "string"} for name in plan.fields}
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def token_limit(original: Item, plan: Plan) -> int:
+    """Room for each field to be as long as the original. A Chinese character can take three tokens."""
+    size = len(f"{original.context}{original.answer}".encode())
+    return _MIN_TOKENS + len(plan.fields) * max(_TOKENS_PER_FIELD, size if original.language == "zh" else size // 3)
+
+
+def to_judge(name: str, original: Item | None, variant: Item) -> Prompt:
+    """For a verifier that was trained on the type. Sorted choices keep the answer's position out of the verdict."""
+    shown = f"{variant.context}\nAnswer: {variant.answer}" + "".join(
+        f"\nWrong: {choice}" for choice in sorted(variant.distractors)
+    )
+    return Prompt(name, f"Original: {original.context}\nAnswer: {original.answer}\nVariant: {shown}" if original else shown)
+
+
+def to_ask(name: str, original: Item | None, variant: Item, label: str) -> Prompt:
+    """For any other verifier: one of LABELS as a question, with the type's definition."""
+    rubric = [question for key, question in _RUBRIC.items() if original or key != CRITERIA[0]]
+    question = _RUBRIC[label] if label != LABELS[-1] else f"{' '.join(rubric)} Is the answer to all of these yes?"
+    kind = f" The variant's type is {name}. {catalog.definition(name) if catalog.find(name) else ''}" if original else ""
+    return Prompt(
+        f"You check test questions.{kind}".strip(),
+        f"{to_judge(name, original, variant).user}\n\n{question} Reply {YES} or {NO}.",
+    )
+
+
+def readouts(tokenizer: Any, prompt: Prompt) -> tuple[list[int], list[int]]:
+    """A trained verifier's tokens, and the place of the last token of each readout."""
+    ids, places = prompt.tokens(tokenizer), []
+    for piece in READOUTS:
+        ids += tokenizer.encode(piece, add_special_tokens=False)
+        places.append(len(ids) - 1)
+    return ids, places
+
+
+def verdict_tokens(tokenizer: Any) -> tuple[int, int]:
+    yes, no = (tokenizer.encode(word, add_special_tokens=False)[0] for word in (YES, NO))
+    if yes == no:
+        raise InputError(f"The verifier's tokenizer starts {YES!r} and {NO!r} with one token. Give another model.")
+    return yes, no

@@ -1,0 +1,189 @@
+"""Variants as the records of a dataset: Rowsift's layout, HellaSwag-Pro's, and review sheets."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from rowsift._records import dumps
+from rowsift.errors import InputError
+from rowsift_services.data import questions, rows, tables
+from rowsift_services.data.fields import Fields, StrayLabel, is_blank
+from rowsift_services.data.rows import Question, Unusable
+from rowsift_services.plugins import Item
+from rowsift_services.variants import catalog, text
+
+CRITERIA = ("type_compliant", "label_correct", "answer_unique")
+LABELS = (*CRITERIA, "valid")
+
+_CUE = "\nAnswer:"
+_HELLASWAG_PRO = {
+    "restatement": "problem_reparagraphing 问题重述",
+    "reverse": "reverse_conversion 逆序转换",
+    "causal": "abductive_reasoning 溯因推理",
+    "ordering": "sentence_sorting 句子排序",
+    "scenario": "scene_transition 场景细化",
+    "negation": "negative_testing 否定测试",
+    "critical": "critical_thinking 批判性思维",
+}
+_TYPE_NAMES = {theirs: ours for ours, names in _HELLASWAG_PRO.items() for theirs in names.split()}
+_TRUTHS = dict.fromkeys(("yes", "y", "true", "1", "1.0", "是"), True) | dict.fromkeys(
+    ("no", "n", "false", "0", "0.0", "否"), False
+)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A variant, or with the type "original" a benchmark's own item."""
+
+    type: str
+    item: Item
+    original: Item | None = None
+    original_id: Any = None
+    # What the benchmark's prompt puts before and after a context.
+    frame: tuple[str, str] = ("", "")
+    # Judgements that came with it, by the names in LABELS.
+    labels: Mapping[str, bool] = field(default_factory=dict)
+    # For a synthesised reject, its kind.
+    reject: str | None = None
+    # Where it was read.
+    position: int = 0
+    place: str = ""
+    group: str = ""
+
+    @property
+    def family(self) -> str:
+        """What an original and all its variants share, in any file."""
+        source = self.item if self.type == catalog.ORIGINAL else self.original
+        return text.plain(source.context) if source else f"id {self.original_id}"
+
+    def record(self) -> dict[str, Any]:
+        values = {"context": self.item.context, "choices": list(self.item.choices), "label": self.item.label}
+        if self.type == catalog.ORIGINAL and not self.labels:
+            values["id"] = self.original_id
+        else:
+            values |= {"type": self.type, "original_id": self.original_id}
+        if original := self.original:
+            values |= {
+                "original_context": original.context,
+                "original_choices": list(original.choices),
+                "original_label": original.label,
+            }
+        if any(self.frame):
+            values |= {"prompt_before": self.frame[0], "prompt_after": self.frame[1]}
+        return {**values, **self.labels, **({"reject": self.reject} if self.labels else {})}
+
+    def question(self) -> Question:
+        """The row to evaluate: the context under its original's prompt."""
+        prompt = self.item.context.join(self.frame)
+        return Question(
+            question=self.item.context, prompt=prompt, choices=list(self.item.choices), label=self.item.label
+        )
+
+
+@dataclass(frozen=True)
+class Unread:
+    position: int
+    place: str
+    reason: str
+
+
+def read(dataset: tables.Dataset) -> list[Variant | Unread]:
+    """One entry for each row. An original's id is its `id` if those are distinct, and otherwise its row number."""
+    found: list[Variant | Unread] = []
+    for position, line in enumerate(dataset.lines()):
+        try:
+            if line["skipped"]:
+                raise Unusable(line["skipped"])
+            one = _variant(rows.from_json(line["kind"], line["row"]), json.loads(line["record"]))
+            found.append(replace(one, position=position, place=line["place"], group=line["group"]))
+        except (Unusable, StrayLabel) as error:
+            found.append(Unread(position, line["place"], str(error)))
+        except InputError as error:
+            raise InputError(f"{line['place']}: {error}") from None
+    ids = [one.original_id for one in usable(found) if one.type == catalog.ORIGINAL and not one.labels]
+    if None not in ids and len(set(map(key, ids))) == len(ids):
+        return found
+    return [
+        replace(one, original_id=one.position) if isinstance(one, Variant) and one.type == catalog.ORIGINAL else one
+        for one in found
+    ]
+
+
+def usable(found: Iterable[Variant | Unread]) -> list[Variant]:
+    return [one for one in found if isinstance(one, Variant)]
+
+
+def describe_unread(found: list[Variant | Unread], verb: str) -> list[str]:
+    """Notices for the rows that cannot be used. If that is all of them, the first one's reason is an error."""
+    reasons = [one.reason if isinstance(one, Unread) else None for one in found]
+    if all(reasons):
+        raise InputError(f"No row can be used. At {found[0].place}, {reasons[0]}.")
+    return tables.describe_skipped([one.place for one in found], reasons, "rows", verb)
+
+
+def key(original_id: Any) -> str:
+    """An id as text, since a CSV file or a frame may have changed its type."""
+    return str(original_id).strip().removesuffix(".0")
+
+
+def write(path: Path, variants: Iterable[tuple[Variant, Mapping[str, Any]]]) -> None:
+    """Each variant, with any further columns."""
+
+    def lines() -> Iterator[dict[str, Any]]:
+        for position, (one, more) in enumerate(variants):
+            record = {**one.record(), **more}
+            yield tables.line(position, one.place or f"row {position}", one.group, record, dumps(record), one.question())
+
+    tables.write(path, lines())
+
+
+def _variant(row: rows.Row, record: Mapping[str, Any]) -> Variant:
+    if not (isinstance(row, Question) and row.choices and row.label is not None):
+        raise Unusable("it is not a multiple-choice question")
+    if row.suffix is not None:
+        raise Unusable("its choices fill a blank in mid-sentence")
+    fields = Fields({name.strip().lower(): value for name, value in record.items()})
+    if not is_blank(fields.get(questions.SHEET)):
+        fields = Fields({**fields.nested(questions.SHEET), **{name: fields.get(name) for name in LABELS}})
+    name = (fields.optional("perturbation_type") or fields.optional("type")).strip()
+    derived = not (is_blank(fields.get("original_id")) and is_blank(fields.get("original_context")))
+    # The last place, since a passage may quote its own question.
+    before, context, after = row.prompt.rpartition(row.question)
+    if not context:
+        before, context, after = "", row.prompt, ""
+    frame = (fields.optional("prompt_before") or before, fields.optional("prompt_after") or after)
+    original = _original(fields) if derived and not is_blank(fields.get("original_context")) else None
+    asks = frame[1].endswith(_CUE) or (original.context if original else context).rstrip().endswith(("?", "？"))
+    ids = (fields.get(one) for one in ("original_id", "id"))
+    return Variant(
+        type=_TYPE_NAMES.get(name, name or "untyped") if derived else catalog.ORIGINAL,
+        item=Item(context, tuple(row.choices), row.label, asks),
+        original=original and replace(original, asks=asks),
+        original_id=next((one for one in ids if not is_blank(one)), None),
+        frame=frame,
+        labels=_labels(fields) if derived else {},
+        reject=fields.optional("reject") or None,
+    )
+
+
+def _original(fields: Fields) -> Item:
+    row = questions.listed(fields, "original_context", "original_choices", "original_label")
+    return Item(row.question, tuple(row.choices), row.label or 0)
+
+
+def _labels(fields: Fields) -> dict[str, bool]:
+    """A variant is valid if it meets all three criteria, so either side can imply the other."""
+    labels = {}
+    for name in LABELS:
+        if not is_blank(fields.get(name)):
+            given = fields.optional(name).strip()
+            if given.lower() not in _TRUTHS:
+                raise InputError(f"{name!r} is {given[:40]!r}. Write yes or no, or leave it empty.")
+            labels[name] = _TRUTHS[given.lower()]
+    met = [labels[name] for name in CRITERIA if name in labels]
+    if not all(met) or len(met) == len(CRITERIA):
+        if labels.setdefault("valid", all(met)) != all(met):
+            raise InputError("'valid' contradicts the three criteria. Correct it, or leave it empty.")
+    return dict.fromkeys(LABELS, True) if labels.get("valid") else labels
