@@ -27,6 +27,8 @@ from rowsift.v1 import (
     scoring_pb2_grpc,
     selection_pb2_grpc,
     training_pb2_grpc,
+    variantgen_pb2_grpc,
+    variantqual_pb2_grpc,
 )
 
 # How long a server may stay away in mid-job, and how often a job may die with nothing more done.
@@ -71,6 +73,8 @@ class Connection:
         self.selection = selection_pb2_grpc.SelectionServiceStub(channel["selection"])
         self.training = training_pb2_grpc.TrainingServiceStub(channel["training"])
         self.evaluation = evaluation_pb2_grpc.EvaluationServiceStub(channel["evaluation"])
+        self.variantgen = variantgen_pb2_grpc.VariantGenServiceStub(channel["variantgen"])
+        self.variantqual = variantqual_pb2_grpc.VariantQualServiceStub(channel["variantqual"])
         # Where each uploaded model came from, so that a saved adapter can name its base.
         self.model_folders: dict[str, Path] = {}
         self._closed = False

@@ -14,7 +14,7 @@ from rowsift._places import expanded
 from rowsift._records import FORMATS, dumps, escaped, format_of
 from rowsift.errors import InputError, NotFoundError
 
-_ARTIFACT = re.compile(r"(dataset|scores|model|result|comparison)-[0-9a-f]{6,64}")
+_ARTIFACT = re.compile(r"(dataset|scores|model|result|comparison|verdicts|robustness)-[0-9a-f]{6,64}")
 _HUB = re.compile(
     r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>[\w./-]+))?(:(?P<config>[\w.-]*)(:(?P<split>\w+))?)?"
 )
@@ -23,7 +23,7 @@ _NOT_ROWS = re.compile(r"(dataset_(infos?|dict)|state)\.json|(readme|licen[cs]e|
 # No pickles and no code.
 _MODEL_FILES = re.compile(
     r"(adapter_)?model.*\.safetensors(\.index\.json)?|(adapter_|generation_|tokenizer_)?config\.json|tokenizer\..*"
-    r"|(vocab|added_tokens|special_tokens_map|chat_template)\.json|(merges|vocab)\.txt|.*\.(jinja|model)"
+    r"|(vocab|added_tokens|special_tokens_map|chat_template|sage)\.json|(merges|vocab)\.txt|.*\.(jinja|model)"
 )
 
 

@@ -13,7 +13,7 @@ from rowsift._records import dumps
 CHUNK_BYTES = 1 << 20
 MESSAGE_BYTES = 16 << 20
 ERROR_DOMAIN = "rowsift"
-SERVICES = ("artifacts", "scoring", "selection", "training", "evaluation")
+SERVICES = ("artifacts", "scoring", "selection", "training", "evaluation", "variantgen", "variantqual")
 
 _KEEPALIVE_MS = 60_000
 _SIZES = [("grpc.max_send_message_length", MESSAGE_BYTES), ("grpc.max_receive_message_length", MESSAGE_BYTES)]

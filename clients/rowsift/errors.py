@@ -30,6 +30,12 @@ class AccessError(InputError):
     reason = "ACCESS_DENIED"
 
 
+class PreconditionError(InputError):
+    """The server is not set up for the request, as when its vLLM serves another base model."""
+
+    reason = "FAILED_PRECONDITION"
+
+
 class NoRoomError(RowsiftError):
     """A disk or the device's memory is full. Finished shards are kept."""
 
@@ -55,7 +61,8 @@ class CancelledError(RowsiftError):
 
 
 def _from_reason(reason: str, message: str) -> RowsiftError:
-    kinds = (InputError, NotFoundError, AccessError, NoRoomError, UnavailableError, BusyError, CancelledError)
+    mistakes = (InputError, NotFoundError, AccessError, PreconditionError)
+    kinds = (*mistakes, NoRoomError, UnavailableError, BusyError, CancelledError)
     return next((kind for kind in kinds if kind.reason == reason), RowsiftError)(message)
 
 

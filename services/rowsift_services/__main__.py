@@ -56,6 +56,9 @@ def main() -> int:
             print(json.dumps({"reason": error.reason, "message": str(error)}), flush=True)
         print(f"Error: {error}", file=sys.stderr)
         return 2
+    # Generation and GRPO ask VariantQual over gRPC even when it is in this process, so that there is one path.
+    if "variantqual" in names and not os.environ.get("ROWSIFT_VARIANTQUAL"):
+        os.environ["ROWSIFT_VARIANTQUAL"] = server.address
     sentence = f"Serving {', '.join(names)} on {server.address}"
     print(json.dumps({"address": server.address, "services": names}) if arguments.json else sentence, flush=True)
     # Anything that a library prints would fill a pipe that nobody reads any more.

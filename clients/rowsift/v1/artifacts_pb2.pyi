@@ -62,7 +62,7 @@ class Artifact(_message.Message):
     id: _builtins.str
     """The kind, a hyphen, and the SHA-256 of the manifest in hex."""
     kind: _builtins.str
-    """"dataset", "scores", "model", "result" or "comparison". A selection is a dataset."""
+    """"dataset", "scores", "model", "result", "comparison", "verdicts" or "robustness". Selections and variants are datasets."""
     format_version: _builtins.int
     """The version of the stored format."""
     @_builtins.property

@@ -10,7 +10,8 @@ Rules for every service:
   into the job's id, so the call is safe to retry: it attaches to a running job, resumes an interrupted one, or
   returns the finished one. Failures are not cached.
 - A request that cannot start fails the call: INVALID_ARGUMENT for a bad setting, NOT_FOUND for an unknown artifact,
-  RESOURCE_EXHAUSTED with a google.rpc.RetryInfo when the replica is full. A failure while running is in Job.error.
+  FAILED_PRECONDITION when the server is not set up for it, RESOURCE_EXHAUSTED with a google.rpc.RetryInfo when the
+  replica is full. A failure while running is in Job.error.
 - Every failed call has a google.rpc.ErrorInfo in its status details, with the domain "rowsift" and one of the
   reasons that JobError lists.
 """

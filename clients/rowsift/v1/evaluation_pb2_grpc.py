@@ -50,6 +50,11 @@ class EvaluationServiceStub(object):
                 request_serializer=rowsift_dot_v1_dot_evaluation__pb2.ImportTaskRequest.SerializeToString,
                 response_deserializer=rowsift_dot_v1_dot_evaluation__pb2.ImportTaskResponse.FromString,
                 _registered_method=True)
+        self.MeasureRobustness = channel.unary_unary(
+                '/rowsift.v1.EvaluationService/MeasureRobustness',
+                request_serializer=rowsift_dot_v1_dot_evaluation__pb2.MeasureRobustnessRequest.SerializeToString,
+                response_deserializer=rowsift_dot_v1_dot_evaluation__pb2.MeasureRobustnessResponse.FromString,
+                _registered_method=True)
 
 
 class EvaluationServiceServicer(object):
@@ -80,6 +85,15 @@ class EvaluationServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MeasureRobustness(self, request, context):
+        """Starts a job that makes a "robustness" artifact from results on originals and on their variants. Its summary has
+        OA, ARA, RLA, CRA and strict, by type, with intervals clustered by original, and for two variant sets their
+        agreement on the ranking of models. "pairs.parquet" has one record for each model and variant.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_EvaluationServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -97,6 +111,11 @@ def add_EvaluationServiceServicer_to_server(servicer, server):
                     servicer.ImportTask,
                     request_deserializer=rowsift_dot_v1_dot_evaluation__pb2.ImportTaskRequest.FromString,
                     response_serializer=rowsift_dot_v1_dot_evaluation__pb2.ImportTaskResponse.SerializeToString,
+            ),
+            'MeasureRobustness': grpc.unary_unary_rpc_method_handler(
+                    servicer.MeasureRobustness,
+                    request_deserializer=rowsift_dot_v1_dot_evaluation__pb2.MeasureRobustnessRequest.FromString,
+                    response_serializer=rowsift_dot_v1_dot_evaluation__pb2.MeasureRobustnessResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -181,6 +200,33 @@ class EvaluationService(object):
             '/rowsift.v1.EvaluationService/ImportTask',
             rowsift_dot_v1_dot_evaluation__pb2.ImportTaskRequest.SerializeToString,
             rowsift_dot_v1_dot_evaluation__pb2.ImportTaskResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MeasureRobustness(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rowsift.v1.EvaluationService/MeasureRobustness',
+            rowsift_dot_v1_dot_evaluation__pb2.MeasureRobustnessRequest.SerializeToString,
+            rowsift_dot_v1_dot_evaluation__pb2.MeasureRobustnessResponse.FromString,
             options,
             channel_credentials,
             insecure,

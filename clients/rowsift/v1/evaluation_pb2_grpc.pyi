@@ -45,6 +45,11 @@ class EvaluationServiceStub:
     """Starts a job that reads an lm-eval task's test items into a "dataset", which Evaluate then runs through lm-eval.
     The data can change behind a name, so every call reads it again; unchanged data gives the same artifact.
     """
+    MeasureRobustness: _grpc.UnaryUnaryMultiCallable[_evaluation_pb2.MeasureRobustnessRequest, _evaluation_pb2.MeasureRobustnessResponse]
+    """Starts a job that makes a "robustness" artifact from results on originals and on their variants. Its summary has
+    OA, ARA, RLA, CRA and strict, by type, with intervals clustered by original, and for two variant sets their
+    agreement on the ranking of models. "pairs.parquet" has one record for each model and variant.
+    """
 
 @_typing.type_check_only
 class EvaluationServiceAsyncStub(EvaluationServiceStub):
@@ -62,6 +67,11 @@ class EvaluationServiceAsyncStub(EvaluationServiceStub):
     ImportTask: _aio.UnaryUnaryMultiCallable[_evaluation_pb2.ImportTaskRequest, _evaluation_pb2.ImportTaskResponse]  # type: ignore[assignment]
     """Starts a job that reads an lm-eval task's test items into a "dataset", which Evaluate then runs through lm-eval.
     The data can change behind a name, so every call reads it again; unchanged data gives the same artifact.
+    """
+    MeasureRobustness: _aio.UnaryUnaryMultiCallable[_evaluation_pb2.MeasureRobustnessRequest, _evaluation_pb2.MeasureRobustnessResponse]  # type: ignore[assignment]
+    """Starts a job that makes a "robustness" artifact from results on originals and on their variants. Its summary has
+    OA, ARA, RLA, CRA and strict, by type, with intervals clustered by original, and for two variant sets their
+    agreement on the ranking of models. "pairs.parquet" has one record for each model and variant.
     """
 
 class EvaluationServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -95,6 +105,17 @@ class EvaluationServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_evaluation_pb2.ImportTaskResponse, _abc.Awaitable[_evaluation_pb2.ImportTaskResponse]]:
         """Starts a job that reads an lm-eval task's test items into a "dataset", which Evaluate then runs through lm-eval.
         The data can change behind a name, so every call reads it again; unchanged data gives the same artifact.
+        """
+
+    @_abc_1.abstractmethod
+    def MeasureRobustness(
+        self,
+        request: _evaluation_pb2.MeasureRobustnessRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_evaluation_pb2.MeasureRobustnessResponse, _abc.Awaitable[_evaluation_pb2.MeasureRobustnessResponse]]:
+        """Starts a job that makes a "robustness" artifact from results on originals and on their variants. Its summary has
+        OA, ARA, RLA, CRA and strict, by type, with intervals clustered by original, and for two variant sets their
+        agreement on the ranking of models. "pairs.parquet" has one record for each model and variant.
         """
 
 def add_EvaluationServiceServicer_to_server(servicer: EvaluationServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

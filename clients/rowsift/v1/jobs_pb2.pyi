@@ -170,7 +170,9 @@ class JobError(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
-    """One of INVALID_INPUT, NOT_FOUND, ACCESS_DENIED, NO_ROOM (disk or memory), BUSY, UNAVAILABLE, CANCELLED and INTERNAL."""
+    """One of INVALID_INPUT, NOT_FOUND, ACCESS_DENIED, FAILED_PRECONDITION, NO_ROOM (disk or memory), BUSY, UNAVAILABLE,
+    CANCELLED and INTERNAL.
+    """
     message: _builtins.str
     """The cause, the place and the remedy, in at most 2,000 bytes."""
     def __init__(

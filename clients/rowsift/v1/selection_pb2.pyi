@@ -3,8 +3,10 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 from rowsift.v1 import common_pb2 as _common_pb2
 from rowsift.v1 import jobs_pb2 as _jobs_pb2
 import builtins as _builtins
@@ -263,3 +265,192 @@ class ScreenResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ScreenResponse: _TypeAlias = ScreenResponse  # noqa: Y015
+
+@_typing.final
+class SplitVariantsSpec(_message.Message):
+    """What to split, and which side to keep."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATASET_FIELD_NUMBER: _builtins.int
+    PART_FIELD_NUMBER: _builtins.int
+    HELD_OUT_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    EXCLUDE_FIELD_NUMBER: _builtins.int
+    dataset: _builtins.str
+    """The id of a dataset of variants."""
+    part: _builtins.str
+    """"train" or "held_out" for that side's variants, or "held_out_originals" for that side's questions."""
+    held_out: _builtins.float
+    """The share of originals that is held out. Default: 0.1."""
+    seed: _builtins.int
+    """Default: 0."""
+    @_builtins.property
+    def exclude(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Ids of originals that belong to neither side."""
+
+    def __init__(
+        self,
+        *,
+        dataset: _builtins.str = ...,
+        part: _builtins.str = ...,
+        held_out: _builtins.float | None = ...,
+        seed: _builtins.int | None = ...,
+        exclude: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_held_out", b"_held_out", "_seed", b"_seed", "held_out", b"held_out", "seed", b"seed"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_held_out", b"_held_out", "_seed", b"_seed", "dataset", b"dataset", "exclude", b"exclude", "held_out", b"held_out", "part", b"part", "seed", b"seed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__held_out: _TypeAlias = _typing.Literal["held_out"]  # noqa: Y015
+    _WhichOneofArgType__held_out: _TypeAlias = _typing.Literal["_held_out", b"_held_out"]  # noqa: Y015
+    _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
+    _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__held_out) -> _WhichOneofReturnType__held_out | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
+
+Global___SplitVariantsSpec: _TypeAlias = SplitVariantsSpec  # noqa: Y015
+
+@_typing.final
+class SplitVariantsRequest(_message.Message):
+    """Asks for one side of a split."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: _builtins.int
+    SALT_FIELD_NUMBER: _builtins.int
+    salt: _builtins.str
+    """Any text; a new value makes a new job."""
+    @_builtins.property
+    def spec(self) -> Global___SplitVariantsSpec:
+        """What to split."""
+
+    def __init__(
+        self,
+        *,
+        spec: Global___SplitVariantsSpec | None = ...,
+        salt: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["salt", b"salt", "spec", b"spec"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SplitVariantsRequest: _TypeAlias = SplitVariantsRequest  # noqa: Y015
+
+@_typing.final
+class SplitVariantsResponse(_message.Message):
+    """Holds the split's job."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def job(self) -> _jobs_pb2.Job:
+        """Its artifact is a "dataset"."""
+
+    def __init__(
+        self,
+        *,
+        job: _jobs_pb2.Job | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SplitVariantsResponse: _TypeAlias = SplitVariantsResponse  # noqa: Y015
+
+@_typing.final
+class JoinVariantsSpec(_message.Message):
+    """What to join."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BENCHMARK_FIELD_NUMBER: _builtins.int
+    VARIANTS_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    EXCLUDE_FIELD_NUMBER: _builtins.int
+    benchmark: _builtins.str
+    """The id of the dataset of originals."""
+    variants: _builtins.str
+    """The id of the dataset of variants."""
+    limit: _builtins.int
+    """Use only the first originals. Default: all."""
+    @_builtins.property
+    def exclude(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Ids of originals whose variants are left out."""
+
+    def __init__(
+        self,
+        *,
+        benchmark: _builtins.str = ...,
+        variants: _builtins.str = ...,
+        limit: _builtins.int | None = ...,
+        exclude: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "limit", b"limit"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "benchmark", b"benchmark", "exclude", b"exclude", "limit", b"limit", "variants", b"variants"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__limit: _TypeAlias = _typing.Literal["limit"]  # noqa: Y015
+    _WhichOneofArgType__limit: _TypeAlias = _typing.Literal["_limit", b"_limit"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__limit) -> _WhichOneofReturnType__limit | None: ...
+
+Global___JoinVariantsSpec: _TypeAlias = JoinVariantsSpec  # noqa: Y015
+
+@_typing.final
+class JoinVariantsRequest(_message.Message):
+    """Asks for variants that are tied to their originals."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: _builtins.int
+    SALT_FIELD_NUMBER: _builtins.int
+    salt: _builtins.str
+    """Any text; a new value makes a new job."""
+    @_builtins.property
+    def spec(self) -> Global___JoinVariantsSpec:
+        """What to join."""
+
+    def __init__(
+        self,
+        *,
+        spec: Global___JoinVariantsSpec | None = ...,
+        salt: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["salt", b"salt", "spec", b"spec"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JoinVariantsRequest: _TypeAlias = JoinVariantsRequest  # noqa: Y015
+
+@_typing.final
+class JoinVariantsResponse(_message.Message):
+    """Holds the join's job."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def job(self) -> _jobs_pb2.Job:
+        """Its artifact is a "dataset", with a shortcut audit in its summary."""
+
+    def __init__(
+        self,
+        *,
+        job: _jobs_pb2.Job | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JoinVariantsResponse: _TypeAlias = JoinVariantsResponse  # noqa: Y015

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class SelectionServiceStub(object):
-    """Makes datasets from datasets. Both methods are safe to retry.
+    """Makes datasets from datasets. Every method is safe to retry.
     """
 
     def __init__(self, channel):
@@ -45,10 +45,20 @@ class SelectionServiceStub(object):
                 request_serializer=rowsift_dot_v1_dot_selection__pb2.ScreenRequest.SerializeToString,
                 response_deserializer=rowsift_dot_v1_dot_selection__pb2.ScreenResponse.FromString,
                 _registered_method=True)
+        self.SplitVariants = channel.unary_unary(
+                '/rowsift.v1.SelectionService/SplitVariants',
+                request_serializer=rowsift_dot_v1_dot_selection__pb2.SplitVariantsRequest.SerializeToString,
+                response_deserializer=rowsift_dot_v1_dot_selection__pb2.SplitVariantsResponse.FromString,
+                _registered_method=True)
+        self.JoinVariants = channel.unary_unary(
+                '/rowsift.v1.SelectionService/JoinVariants',
+                request_serializer=rowsift_dot_v1_dot_selection__pb2.JoinVariantsRequest.SerializeToString,
+                response_deserializer=rowsift_dot_v1_dot_selection__pb2.JoinVariantsResponse.FromString,
+                _registered_method=True)
 
 
 class SelectionServiceServicer(object):
-    """Makes datasets from datasets. Both methods are safe to retry.
+    """Makes datasets from datasets. Every method is safe to retry.
     """
 
     def Select(self, request, context):
@@ -68,6 +78,23 @@ class SelectionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SplitVariants(self, request, context):
+        """Starts a job that makes a "dataset" of one side of a split of variants. An original's text and the seed decide the
+        side, so a question and all its variants stay together, in this file and in any other.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def JoinVariants(self, request, context):
+        """Starts a job that makes a "dataset" of the variants whose original is in a benchmark, each under its original's
+        prompt and with its row in "original_row". A variant that holds its original's text is matched by that, and any
+        other by its id. The job fails with INVALID_INPUT if none matches.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SelectionServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -81,6 +108,16 @@ def add_SelectionServiceServicer_to_server(servicer, server):
                     request_deserializer=rowsift_dot_v1_dot_selection__pb2.ScreenRequest.FromString,
                     response_serializer=rowsift_dot_v1_dot_selection__pb2.ScreenResponse.SerializeToString,
             ),
+            'SplitVariants': grpc.unary_unary_rpc_method_handler(
+                    servicer.SplitVariants,
+                    request_deserializer=rowsift_dot_v1_dot_selection__pb2.SplitVariantsRequest.FromString,
+                    response_serializer=rowsift_dot_v1_dot_selection__pb2.SplitVariantsResponse.SerializeToString,
+            ),
+            'JoinVariants': grpc.unary_unary_rpc_method_handler(
+                    servicer.JoinVariants,
+                    request_deserializer=rowsift_dot_v1_dot_selection__pb2.JoinVariantsRequest.FromString,
+                    response_serializer=rowsift_dot_v1_dot_selection__pb2.JoinVariantsResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'rowsift.v1.SelectionService', rpc_method_handlers)
@@ -90,7 +127,7 @@ def add_SelectionServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class SelectionService(object):
-    """Makes datasets from datasets. Both methods are safe to retry.
+    """Makes datasets from datasets. Every method is safe to retry.
     """
 
     @staticmethod
@@ -137,6 +174,60 @@ class SelectionService(object):
             '/rowsift.v1.SelectionService/Screen',
             rowsift_dot_v1_dot_selection__pb2.ScreenRequest.SerializeToString,
             rowsift_dot_v1_dot_selection__pb2.ScreenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SplitVariants(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rowsift.v1.SelectionService/SplitVariants',
+            rowsift_dot_v1_dot_selection__pb2.SplitVariantsRequest.SerializeToString,
+            rowsift_dot_v1_dot_selection__pb2.SplitVariantsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def JoinVariants(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rowsift.v1.SelectionService/JoinVariants',
+            rowsift_dot_v1_dot_selection__pb2.JoinVariantsRequest.SerializeToString,
+            rowsift_dot_v1_dot_selection__pb2.JoinVariantsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class SelectionServiceStub:
-    """Makes datasets from datasets. Both methods are safe to retry."""
+    """Makes datasets from datasets. Every method is safe to retry."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -42,10 +42,19 @@ class SelectionServiceStub:
     """Starts a job that copies a dataset, marking as skipped the rows that leak a test item and those that a model
     cannot learn from. Every row keeps its position, so scores of the original fit the copy.
     """
+    SplitVariants: _grpc.UnaryUnaryMultiCallable[_selection_pb2.SplitVariantsRequest, _selection_pb2.SplitVariantsResponse]
+    """Starts a job that makes a "dataset" of one side of a split of variants. An original's text and the seed decide the
+    side, so a question and all its variants stay together, in this file and in any other.
+    """
+    JoinVariants: _grpc.UnaryUnaryMultiCallable[_selection_pb2.JoinVariantsRequest, _selection_pb2.JoinVariantsResponse]
+    """Starts a job that makes a "dataset" of the variants whose original is in a benchmark, each under its original's
+    prompt and with its row in "original_row". A variant that holds its original's text is matched by that, and any
+    other by its id. The job fails with INVALID_INPUT if none matches.
+    """
 
 @_typing.type_check_only
 class SelectionServiceAsyncStub(SelectionServiceStub):
-    """Makes datasets from datasets. Both methods are safe to retry."""
+    """Makes datasets from datasets. Every method is safe to retry."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Select: _aio.UnaryUnaryMultiCallable[_selection_pb2.SelectRequest, _selection_pb2.SelectResponse]  # type: ignore[assignment]
@@ -57,9 +66,18 @@ class SelectionServiceAsyncStub(SelectionServiceStub):
     """Starts a job that copies a dataset, marking as skipped the rows that leak a test item and those that a model
     cannot learn from. Every row keeps its position, so scores of the original fit the copy.
     """
+    SplitVariants: _aio.UnaryUnaryMultiCallable[_selection_pb2.SplitVariantsRequest, _selection_pb2.SplitVariantsResponse]  # type: ignore[assignment]
+    """Starts a job that makes a "dataset" of one side of a split of variants. An original's text and the seed decide the
+    side, so a question and all its variants stay together, in this file and in any other.
+    """
+    JoinVariants: _aio.UnaryUnaryMultiCallable[_selection_pb2.JoinVariantsRequest, _selection_pb2.JoinVariantsResponse]  # type: ignore[assignment]
+    """Starts a job that makes a "dataset" of the variants whose original is in a benchmark, each under its original's
+    prompt and with its row in "original_row". A variant that holds its original's text is matched by that, and any
+    other by its id. The job fails with INVALID_INPUT if none matches.
+    """
 
 class SelectionServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Makes datasets from datasets. Both methods are safe to retry."""
+    """Makes datasets from datasets. Every method is safe to retry."""
 
     @_abc_1.abstractmethod
     def Select(
@@ -80,6 +98,27 @@ class SelectionServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_selection_pb2.ScreenResponse, _abc.Awaitable[_selection_pb2.ScreenResponse]]:
         """Starts a job that copies a dataset, marking as skipped the rows that leak a test item and those that a model
         cannot learn from. Every row keeps its position, so scores of the original fit the copy.
+        """
+
+    @_abc_1.abstractmethod
+    def SplitVariants(
+        self,
+        request: _selection_pb2.SplitVariantsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_selection_pb2.SplitVariantsResponse, _abc.Awaitable[_selection_pb2.SplitVariantsResponse]]:
+        """Starts a job that makes a "dataset" of one side of a split of variants. An original's text and the seed decide the
+        side, so a question and all its variants stay together, in this file and in any other.
+        """
+
+    @_abc_1.abstractmethod
+    def JoinVariants(
+        self,
+        request: _selection_pb2.JoinVariantsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_selection_pb2.JoinVariantsResponse, _abc.Awaitable[_selection_pb2.JoinVariantsResponse]]:
+        """Starts a job that makes a "dataset" of the variants whose original is in a benchmark, each under its original's
+        prompt and with its row in "original_row". A variant that holds its original's text is matched by that, and any
+        other by its id. The job fails with INVALID_INPUT if none matches.
         """
 
 def add_SelectionServiceServicer_to_server(servicer: SelectionServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

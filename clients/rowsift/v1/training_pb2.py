@@ -24,23 +24,32 @@ _sym_db = _symbol_database.Default()
 
 from rowsift.v1 import common_pb2 as rowsift_dot_v1_dot_common__pb2
 from rowsift.v1 import jobs_pb2 as rowsift_dot_v1_dot_jobs__pb2
+from rowsift.v1 import variantqual_pb2 as rowsift_dot_v1_dot_variantqual__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19rowsift/v1/training.proto\x12\nrowsift.v1\x1a\x17rowsift/v1/common.proto\x1a\x15rowsift/v1/jobs.proto\"\xa3\x01\n\tTrainSpec\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12+\n\x08settings\x18\x03 \x01(\x0b\x32\x19.rowsift.v1.TrainSettings\x12\x16\n\tprecision\x18\x04 \x01(\tH\x00\x88\x01\x01\x12&\n\x08\x65ncoding\x18\x05 \x01(\x0b\x32\x14.rowsift.v1.EncodingB\x0c\n\n_precision\"\xf7\x04\n\rTrainSettings\x12\x13\n\x06tuning\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x16\n\tobjective\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x06\x65pochs\x18\x03 \x01(\rH\x02\x88\x01\x01\x12\x17\n\nbatch_size\x18\x04 \x01(\rH\x03\x88\x01\x01\x12\x1a\n\rlearning_rate\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x15\n\x08schedule\x18\x06 \x01(\tH\x05\x88\x01\x01\x12\x13\n\x06warmup\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x12\n\x05\x64\x65\x63\x61y\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x19\n\x0cweight_decay\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x12\n\x05\x62\x65ta2\x18\n \x01(\x01H\t\x88\x01\x01\x12\x11\n\x04\x63lip\x18\x0b \x01(\x01H\n\x88\x01\x01\x12\x16\n\tlora_rank\x18\x0c \x01(\rH\x0b\x88\x01\x01\x12\x17\n\nlora_alpha\x18\r \x01(\rH\x0c\x88\x01\x01\x12\x19\n\x0clora_dropout\x18\x0e \x01(\x01H\r\x88\x01\x01\x12\x19\n\x0clora_modules\x18\x0f \x01(\tH\x0e\x88\x01\x01\x12\x11\n\x04seed\x18\x10 \x01(\rH\x0f\x88\x01\x01\x12\x14\n\x07\x61verage\x18\x11 \x01(\tH\x10\x88\x01\x01\x42\t\n\x07_tuningB\x0c\n\n_objectiveB\t\n\x07_epochsB\r\n\x0b_batch_sizeB\x10\n\x0e_learning_rateB\x0b\n\t_scheduleB\t\n\x07_warmupB\x08\n\x06_decayB\x0f\n\r_weight_decayB\x08\n\x06_beta2B\x07\n\x05_clipB\x0c\n\n_lora_rankB\r\n\x0b_lora_alphaB\x0f\n\r_lora_dropoutB\x0f\n\r_lora_modulesB\x07\n\x05_seedB\n\n\x08_average\"\x82\x01\n\x0cTrainRequest\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.rowsift.v1.TrainSpec\x12(\n\texecution\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.Execution\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\"-\n\rTrainResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job2O\n\x0fTrainingService\x12<\n\x05Train\x12\x18.rowsift.v1.TrainRequest\x1a\x19.rowsift.v1.TrainResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19rowsift/v1/training.proto\x12\nrowsift.v1\x1a\x17rowsift/v1/common.proto\x1a\x15rowsift/v1/jobs.proto\x1a\x1crowsift/v1/variantqual.proto\"\xa3\x01\n\tTrainSpec\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12+\n\x08settings\x18\x03 \x01(\x0b\x32\x19.rowsift.v1.TrainSettings\x12\x16\n\tprecision\x18\x04 \x01(\tH\x00\x88\x01\x01\x12&\n\x08\x65ncoding\x18\x05 \x01(\x0b\x32\x14.rowsift.v1.EncodingB\x0c\n\n_precision\"\xf7\x04\n\rTrainSettings\x12\x13\n\x06tuning\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x16\n\tobjective\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x06\x65pochs\x18\x03 \x01(\rH\x02\x88\x01\x01\x12\x17\n\nbatch_size\x18\x04 \x01(\rH\x03\x88\x01\x01\x12\x1a\n\rlearning_rate\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x15\n\x08schedule\x18\x06 \x01(\tH\x05\x88\x01\x01\x12\x13\n\x06warmup\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x12\n\x05\x64\x65\x63\x61y\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x19\n\x0cweight_decay\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x12\n\x05\x62\x65ta2\x18\n \x01(\x01H\t\x88\x01\x01\x12\x11\n\x04\x63lip\x18\x0b \x01(\x01H\n\x88\x01\x01\x12\x16\n\tlora_rank\x18\x0c \x01(\rH\x0b\x88\x01\x01\x12\x17\n\nlora_alpha\x18\r \x01(\rH\x0c\x88\x01\x01\x12\x19\n\x0clora_dropout\x18\x0e \x01(\x01H\r\x88\x01\x01\x12\x19\n\x0clora_modules\x18\x0f \x01(\tH\x0e\x88\x01\x01\x12\x11\n\x04seed\x18\x10 \x01(\rH\x0f\x88\x01\x01\x12\x14\n\x07\x61verage\x18\x11 \x01(\tH\x10\x88\x01\x01\x42\t\n\x07_tuningB\x0c\n\n_objectiveB\t\n\x07_epochsB\r\n\x0b_batch_sizeB\x10\n\x0e_learning_rateB\x0b\n\t_scheduleB\t\n\x07_warmupB\x08\n\x06_decayB\x0f\n\r_weight_decayB\x08\n\x06_beta2B\x07\n\x05_clipB\x0c\n\n_lora_rankB\r\n\x0b_lora_alphaB\x0f\n\r_lora_dropoutB\x0f\n\r_lora_modulesB\x07\n\x05_seedB\n\n\x08_average\"\x82\x01\n\x0cTrainRequest\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.rowsift.v1.TrainSpec\x12(\n\texecution\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.Execution\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\"-\n\rTrainResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"\xc5\x01\n\x15TrainVariantModelSpec\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12&\n\x08verifier\x18\x04 \x01(\x0b\x32\x14.rowsift.v1.Verifier\x12\x32\n\x08settings\x18\x05 \x01(\x0b\x32 .rowsift.v1.VariantModelSettings\x12\x16\n\tprecision\x18\x06 \x01(\tH\x00\x88\x01\x01\x42\x0c\n\n_precision\"\xf2\x02\n\x14VariantModelSettings\x12\x13\n\x06\x65pochs\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x11\n\x04rows\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x17\n\nbatch_size\x18\x03 \x01(\rH\x02\x88\x01\x01\x12\x1a\n\rlearning_rate\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x16\n\tlora_rank\x18\x05 \x01(\rH\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\rH\x05\x88\x01\x01\x12\x14\n\x07samples\x18\x07 \x01(\rH\x06\x88\x01\x01\x12\x0f\n\x02kl\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x18\n\x0btemperature\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x15\n\x08\x63olocate\x18\n \x01(\x08H\t\x88\x01\x01\x42\t\n\x07_epochsB\x07\n\x05_rowsB\r\n\x0b_batch_sizeB\x10\n\x0e_learning_rateB\x0c\n\n_lora_rankB\x07\n\x05_seedB\n\n\x08_samplesB\x05\n\x03_klB\x0e\n\x0c_temperatureB\x0b\n\t_colocate\"\x9a\x01\n\x18TrainVariantModelRequest\x12/\n\x04spec\x18\x01 \x01(\x0b\x32!.rowsift.v1.TrainVariantModelSpec\x12(\n\texecution\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.Execution\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\"9\n\x19TrainVariantModelResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job2\xb1\x01\n\x0fTrainingService\x12<\n\x05Train\x12\x18.rowsift.v1.TrainRequest\x1a\x19.rowsift.v1.TrainResponse\x12`\n\x11TrainVariantModel\x12$.rowsift.v1.TrainVariantModelRequest\x1a%.rowsift.v1.TrainVariantModelResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rowsift.v1.training_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TRAINSPEC']._serialized_start=90
-  _globals['_TRAINSPEC']._serialized_end=253
-  _globals['_TRAINSETTINGS']._serialized_start=256
-  _globals['_TRAINSETTINGS']._serialized_end=887
-  _globals['_TRAINREQUEST']._serialized_start=890
-  _globals['_TRAINREQUEST']._serialized_end=1020
-  _globals['_TRAINRESPONSE']._serialized_start=1022
-  _globals['_TRAINRESPONSE']._serialized_end=1067
-  _globals['_TRAININGSERVICE']._serialized_start=1069
-  _globals['_TRAININGSERVICE']._serialized_end=1148
+  _globals['_TRAINSPEC']._serialized_start=120
+  _globals['_TRAINSPEC']._serialized_end=283
+  _globals['_TRAINSETTINGS']._serialized_start=286
+  _globals['_TRAINSETTINGS']._serialized_end=917
+  _globals['_TRAINREQUEST']._serialized_start=920
+  _globals['_TRAINREQUEST']._serialized_end=1050
+  _globals['_TRAINRESPONSE']._serialized_start=1052
+  _globals['_TRAINRESPONSE']._serialized_end=1097
+  _globals['_TRAINVARIANTMODELSPEC']._serialized_start=1100
+  _globals['_TRAINVARIANTMODELSPEC']._serialized_end=1297
+  _globals['_VARIANTMODELSETTINGS']._serialized_start=1300
+  _globals['_VARIANTMODELSETTINGS']._serialized_end=1670
+  _globals['_TRAINVARIANTMODELREQUEST']._serialized_start=1673
+  _globals['_TRAINVARIANTMODELREQUEST']._serialized_end=1827
+  _globals['_TRAINVARIANTMODELRESPONSE']._serialized_start=1829
+  _globals['_TRAINVARIANTMODELRESPONSE']._serialized_end=1886
+  _globals['_TRAININGSERVICE']._serialized_start=1889
+  _globals['_TRAININGSERVICE']._serialized_end=2066
 # @@protoc_insertion_point(module_scope)

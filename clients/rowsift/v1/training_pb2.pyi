@@ -7,6 +7,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from rowsift.v1 import common_pb2 as _common_pb2
 from rowsift.v1 import jobs_pb2 as _jobs_pb2
+from rowsift.v1 import variantqual_pb2 as _variantqual_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -276,3 +277,212 @@ class TrainResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TrainResponse: _TypeAlias = TrainResponse  # noqa: Y015
+
+@_typing.final
+class TrainVariantModelSpec(_message.Message):
+    """Which of SAGE's models to train."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STAGE_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    VERIFIER_FIELD_NUMBER: _builtins.int
+    SETTINGS_FIELD_NUMBER: _builtins.int
+    PRECISION_FIELD_NUMBER: _builtins.int
+    stage: _builtins.str
+    """"verifier" learns labelled variants. "generator" learns to write accepted ones. "grpo" trains a generator further
+    on the originals of the data, with VariantQualService's probability as its reward.
+    """
+    data: _builtins.str
+    """The id of a dataset of variants, with their originals."""
+    model: _builtins.str
+    """The id of an instruction model, or of an adapter to train further."""
+    precision: _builtins.str
+    """"auto" (default), "float32", "bfloat16" or "float64"."""
+    @_builtins.property
+    def verifier(self) -> _variantqual_pb2.Verifier:
+        """For "grpo", the judge of each sample."""
+
+    @_builtins.property
+    def settings(self) -> Global___VariantModelSettings:
+        """How to train."""
+
+    def __init__(
+        self,
+        *,
+        stage: _builtins.str = ...,
+        data: _builtins.str = ...,
+        model: _builtins.str = ...,
+        verifier: _variantqual_pb2.Verifier | None = ...,
+        settings: Global___VariantModelSettings | None = ...,
+        precision: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_precision", b"_precision", "precision", b"precision", "settings", b"settings", "verifier", b"verifier"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_precision", b"_precision", "data", b"data", "model", b"model", "precision", b"precision", "settings", b"settings", "stage", b"stage", "verifier", b"verifier"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__precision: _TypeAlias = _typing.Literal["precision"]  # noqa: Y015
+    _WhichOneofArgType__precision: _TypeAlias = _typing.Literal["_precision", b"_precision"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__precision) -> _WhichOneofReturnType__precision | None: ...
+
+Global___TrainVariantModelSpec: _TypeAlias = TrainVariantModelSpec  # noqa: Y015
+
+@_typing.final
+class VariantModelSettings(_message.Message):
+    """The optimiser is AdamW. Its rate rises for 3% of the steps and then falls to zero on a cosine."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EPOCHS_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    LEARNING_RATE_FIELD_NUMBER: _builtins.int
+    LORA_RANK_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    KL_FIELD_NUMBER: _builtins.int
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
+    COLOCATE_FIELD_NUMBER: _builtins.int
+    epochs: _builtins.int
+    """Passes over the examples. Default: 1."""
+    rows: _builtins.int
+    """Use a random draw of at most this many examples; for "grpo", prompts. Default: all."""
+    batch_size: _builtins.int
+    """Examples in one optimiser step; for "grpo", prompts. Default: 8."""
+    learning_rate: _builtins.float
+    """The peak rate. Default: 2e-4."""
+    lora_rank: _builtins.int
+    """For a new adapter. Default: 16."""
+    seed: _builtins.int
+    """Seeds the adapter's start, the draw, the order and the samples. Default: 0."""
+    samples: _builtins.int
+    """For "grpo", samples of each prompt. Default: 8."""
+    kl: _builtins.float
+    """For "grpo", the weight of the KL penalty against the starting model. Default: 0.04."""
+    temperature: _builtins.float
+    """For "grpo", the sampling temperature. Default: 1."""
+    colocate: _builtins.bool
+    """For "grpo", sample with vLLM inside the training process. It needs a GPU and the "vllm" extra. Default: false."""
+    def __init__(
+        self,
+        *,
+        epochs: _builtins.int | None = ...,
+        rows: _builtins.int | None = ...,
+        batch_size: _builtins.int | None = ...,
+        learning_rate: _builtins.float | None = ...,
+        lora_rank: _builtins.int | None = ...,
+        seed: _builtins.int | None = ...,
+        samples: _builtins.int | None = ...,
+        kl: _builtins.float | None = ...,
+        temperature: _builtins.float | None = ...,
+        colocate: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_colocate", b"_colocate", "_epochs", b"_epochs", "_kl", b"_kl", "_learning_rate", b"_learning_rate", "_lora_rank", b"_lora_rank", "_rows", b"_rows", "_samples", b"_samples", "_seed", b"_seed", "_temperature", b"_temperature", "batch_size", b"batch_size", "colocate", b"colocate", "epochs", b"epochs", "kl", b"kl", "learning_rate", b"learning_rate", "lora_rank", b"lora_rank", "rows", b"rows", "samples", b"samples", "seed", b"seed", "temperature", b"temperature"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_colocate", b"_colocate", "_epochs", b"_epochs", "_kl", b"_kl", "_learning_rate", b"_learning_rate", "_lora_rank", b"_lora_rank", "_rows", b"_rows", "_samples", b"_samples", "_seed", b"_seed", "_temperature", b"_temperature", "batch_size", b"batch_size", "colocate", b"colocate", "epochs", b"epochs", "kl", b"kl", "learning_rate", b"learning_rate", "lora_rank", b"lora_rank", "rows", b"rows", "samples", b"samples", "seed", b"seed", "temperature", b"temperature"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__batch_size: _TypeAlias = _typing.Literal["batch_size"]  # noqa: Y015
+    _WhichOneofArgType__batch_size: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size"]  # noqa: Y015
+    _WhichOneofReturnType__colocate: _TypeAlias = _typing.Literal["colocate"]  # noqa: Y015
+    _WhichOneofArgType__colocate: _TypeAlias = _typing.Literal["_colocate", b"_colocate"]  # noqa: Y015
+    _WhichOneofReturnType__epochs: _TypeAlias = _typing.Literal["epochs"]  # noqa: Y015
+    _WhichOneofArgType__epochs: _TypeAlias = _typing.Literal["_epochs", b"_epochs"]  # noqa: Y015
+    _WhichOneofReturnType__kl: _TypeAlias = _typing.Literal["kl"]  # noqa: Y015
+    _WhichOneofArgType__kl: _TypeAlias = _typing.Literal["_kl", b"_kl"]  # noqa: Y015
+    _WhichOneofReturnType__learning_rate: _TypeAlias = _typing.Literal["learning_rate"]  # noqa: Y015
+    _WhichOneofArgType__learning_rate: _TypeAlias = _typing.Literal["_learning_rate", b"_learning_rate"]  # noqa: Y015
+    _WhichOneofReturnType__lora_rank: _TypeAlias = _typing.Literal["lora_rank"]  # noqa: Y015
+    _WhichOneofArgType__lora_rank: _TypeAlias = _typing.Literal["_lora_rank", b"_lora_rank"]  # noqa: Y015
+    _WhichOneofReturnType__rows: _TypeAlias = _typing.Literal["rows"]  # noqa: Y015
+    _WhichOneofArgType__rows: _TypeAlias = _typing.Literal["_rows", b"_rows"]  # noqa: Y015
+    _WhichOneofReturnType__samples: _TypeAlias = _typing.Literal["samples"]  # noqa: Y015
+    _WhichOneofArgType__samples: _TypeAlias = _typing.Literal["_samples", b"_samples"]  # noqa: Y015
+    _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
+    _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
+    _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__batch_size) -> _WhichOneofReturnType__batch_size | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__colocate) -> _WhichOneofReturnType__colocate | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__epochs) -> _WhichOneofReturnType__epochs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__kl) -> _WhichOneofReturnType__kl | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__learning_rate) -> _WhichOneofReturnType__learning_rate | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lora_rank) -> _WhichOneofReturnType__lora_rank | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rows) -> _WhichOneofReturnType__rows | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__samples) -> _WhichOneofReturnType__samples | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
+
+Global___VariantModelSettings: _TypeAlias = VariantModelSettings  # noqa: Y015
+
+@_typing.final
+class TrainVariantModelRequest(_message.Message):
+    """Asks for a verifier or a generator."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: _builtins.int
+    EXECUTION_FIELD_NUMBER: _builtins.int
+    SALT_FIELD_NUMBER: _builtins.int
+    VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
+    salt: _builtins.str
+    """Any text; a new value makes a new job."""
+    validate_only: _builtins.bool
+    """Check the spec and start nothing. The verifier is not needed yet."""
+    @_builtins.property
+    def spec(self) -> Global___TrainVariantModelSpec:
+        """What to train."""
+
+    @_builtins.property
+    def execution(self) -> _common_pb2.Execution:
+        """How to run it."""
+
+    def __init__(
+        self,
+        *,
+        spec: Global___TrainVariantModelSpec | None = ...,
+        execution: _common_pb2.Execution | None = ...,
+        salt: _builtins.str = ...,
+        validate_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "spec", b"spec"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "salt", b"salt", "spec", b"spec", "validate_only", b"validate_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TrainVariantModelRequest: _TypeAlias = TrainVariantModelRequest  # noqa: Y015
+
+@_typing.final
+class TrainVariantModelResponse(_message.Message):
+    """Holds the training job."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def job(self) -> _jobs_pb2.Job:
+        """Its artifact is a "model". Unset for validate_only."""
+
+    def __init__(
+        self,
+        *,
+        job: _jobs_pb2.Job | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TrainVariantModelResponse: _TypeAlias = TrainVariantModelResponse  # noqa: Y015

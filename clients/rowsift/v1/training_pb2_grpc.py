@@ -40,6 +40,11 @@ class TrainingServiceStub(object):
                 request_serializer=rowsift_dot_v1_dot_training__pb2.TrainRequest.SerializeToString,
                 response_deserializer=rowsift_dot_v1_dot_training__pb2.TrainResponse.FromString,
                 _registered_method=True)
+        self.TrainVariantModel = channel.unary_unary(
+                '/rowsift.v1.TrainingService/TrainVariantModel',
+                request_serializer=rowsift_dot_v1_dot_training__pb2.TrainVariantModelRequest.SerializeToString,
+                response_deserializer=rowsift_dot_v1_dot_training__pb2.TrainVariantModelResponse.FromString,
+                _registered_method=True)
 
 
 class TrainingServiceServicer(object):
@@ -54,6 +59,14 @@ class TrainingServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def TrainVariantModel(self, request, context):
+        """Starts a job that makes a "model" artifact: a LoRA adapter for VariantQualService or VariantGenService, with the
+        figures of every step. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TrainingServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -61,6 +74,11 @@ def add_TrainingServiceServicer_to_server(servicer, server):
                     servicer.Train,
                     request_deserializer=rowsift_dot_v1_dot_training__pb2.TrainRequest.FromString,
                     response_serializer=rowsift_dot_v1_dot_training__pb2.TrainResponse.SerializeToString,
+            ),
+            'TrainVariantModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.TrainVariantModel,
+                    request_deserializer=rowsift_dot_v1_dot_training__pb2.TrainVariantModelRequest.FromString,
+                    response_serializer=rowsift_dot_v1_dot_training__pb2.TrainVariantModelResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -91,6 +109,33 @@ class TrainingService(object):
             '/rowsift.v1.TrainingService/Train',
             rowsift_dot_v1_dot_training__pb2.TrainRequest.SerializeToString,
             rowsift_dot_v1_dot_training__pb2.TrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TrainVariantModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rowsift.v1.TrainingService/TrainVariantModel',
+            rowsift_dot_v1_dot_training__pb2.TrainVariantModelRequest.SerializeToString,
+            rowsift_dot_v1_dot_training__pb2.TrainVariantModelResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,10 @@ class TrainingServiceStub:
     """Starts a job that makes a "model" artifact, whose files load with transformers or peft. It also holds Adam's
     moments by parameter name and the loss of every step. Safe to retry.
     """
+    TrainVariantModel: _grpc.UnaryUnaryMultiCallable[_training_pb2.TrainVariantModelRequest, _training_pb2.TrainVariantModelResponse]
+    """Starts a job that makes a "model" artifact: a LoRA adapter for VariantQualService or VariantGenService, with the
+    figures of every step. Safe to retry.
+    """
 
 @_typing.type_check_only
 class TrainingServiceAsyncStub(TrainingServiceStub):
@@ -46,6 +50,10 @@ class TrainingServiceAsyncStub(TrainingServiceStub):
     Train: _aio.UnaryUnaryMultiCallable[_training_pb2.TrainRequest, _training_pb2.TrainResponse]  # type: ignore[assignment]
     """Starts a job that makes a "model" artifact, whose files load with transformers or peft. It also holds Adam's
     moments by parameter name and the loss of every step. Safe to retry.
+    """
+    TrainVariantModel: _aio.UnaryUnaryMultiCallable[_training_pb2.TrainVariantModelRequest, _training_pb2.TrainVariantModelResponse]  # type: ignore[assignment]
+    """Starts a job that makes a "model" artifact: a LoRA adapter for VariantQualService or VariantGenService, with the
+    figures of every step. Safe to retry.
     """
 
 class TrainingServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -59,6 +67,16 @@ class TrainingServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_training_pb2.TrainResponse, _abc.Awaitable[_training_pb2.TrainResponse]]:
         """Starts a job that makes a "model" artifact, whose files load with transformers or peft. It also holds Adam's
         moments by parameter name and the loss of every step. Safe to retry.
+        """
+
+    @_abc_1.abstractmethod
+    def TrainVariantModel(
+        self,
+        request: _training_pb2.TrainVariantModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_training_pb2.TrainVariantModelResponse, _abc.Awaitable[_training_pb2.TrainVariantModelResponse]]:
+        """Starts a job that makes a "model" artifact: a LoRA adapter for VariantQualService or VariantGenService, with the
+        figures of every step. Safe to retry.
         """
 
 def add_TrainingServiceServicer_to_server(servicer: TrainingServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -16,7 +16,7 @@ from rowsift_services.runtime.jobs import Job
 from rowsift_services.runtime.runner import Runner
 
 # Raise it with any change to what a file is read as.
-_VERSIONS = {"reader": "1"}
+_VERSIONS = {"reader": "2"}
 _WATCH_SECONDS = 30
 
 

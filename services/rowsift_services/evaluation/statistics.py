@@ -1,42 +1,23 @@
 """95% intervals for an accuracy, and for the difference between runs."""
 
-from dataclasses import dataclass
-from statistics import NormalDist
-
 import numpy as np
 from numpy.typing import NDArray
 
-_QUANTILE = 0.975
-_Z = NormalDist().inv_cdf(_QUANTILE)
+from rowsift_services.data.intervals import QUANTILE, Estimate, wilson
 
 # One value from 0 to 1 for each test item.
 Marks = NDArray[np.float64]
 
 
-@dataclass(frozen=True)
-class Estimate:
-    value: float
-    low: float
-    high: float
-
-
 def accuracy(marks: Marks) -> Estimate:
-    """Wilson's interval, which keeps its width at 0 and at 1."""
-    return _wilson(float(marks.mean()), len(marks))
+    return wilson(float(marks.mean()), len(marks))
 
 
 def mean_of_groups(groups: list[Marks]) -> Estimate:
     """Wilson's interval at the number of items that would weigh as much as these groups of unequal size."""
-    return _wilson(
+    return wilson(
         float(np.mean([one.mean() for one in groups])), len(groups) ** 2 / sum(1 / len(one) for one in groups)
     )
-
-
-def _wilson(share: float, count: float) -> Estimate:
-    pull = _Z**2 / count
-    centre = (share + pull / 2) / (1 + pull)
-    half = _Z * (share * (1 - share) / count + pull / count / 4) ** 0.5 / (1 + pull)
-    return Estimate(share, min(share, max(0, centre - half)), max(share, min(1, centre + half)))
 
 
 def difference(marks: Marks, others: list[Marks], controls: list[Marks], chance: float) -> Estimate:
@@ -54,6 +35,6 @@ def difference(marks: Marks, others: list[Marks], controls: list[Marks], chance:
     of_items = (((paired - paired.mean()) ** 2).sum() + 1) / max(1, count - 1) / count
     of_runs = np.var([one.mean() for one in controls], ddof=1) * chance
     freedom = (of_items + of_runs) ** 2 / (of_items**2 / max(1, count - 1) + of_runs**2 / (len(controls) - 1))
-    half = float(t.ppf(_QUANTILE, freedom) * (of_items + of_runs) ** 0.5)
+    half = float(t.ppf(QUANTILE, freedom) * (of_items + of_runs) ** 0.5)
     value = float(paired.mean())
     return Estimate(value, max(-1, value - half), min(1, value + half))

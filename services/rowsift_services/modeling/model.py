@@ -97,6 +97,15 @@ class LanguageModel:
         model._check_causal()
         return model
 
+    @classmethod
+    def merged(cls, base: Path, adapter: Path | None, precision: str) -> "LanguageModel":
+        """Frozen, with any adapter folded into the weights for speed. bfloat16 would round much of it away."""
+        network = load_network(base, adapter, precision)
+        network = network.merge_and_unload() if adapter and precision != "bfloat16" else network
+        model = cls(network.eval().requires_grad_(False))
+        model._check_causal()
+        return model
+
     def logits(self, batch: Batch) -> Tensor:
         """[positions, vocabulary]. Only the head's input is narrowed, so any scaling or capping after it still acts."""
         with self._head_input(batch):

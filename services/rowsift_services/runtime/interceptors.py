@@ -19,6 +19,7 @@ _CODES = {
     errors.InputError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.NotFoundError: grpc.StatusCode.NOT_FOUND,
     errors.AccessError: grpc.StatusCode.UNAUTHENTICATED,
+    errors.PreconditionError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.NoRoomError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.BusyError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,

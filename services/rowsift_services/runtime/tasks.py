@@ -135,10 +135,13 @@ class Task(Generic[S]):
         if not force and now - self._reported < _REPORT_SECONDS:
             return
         self._reported = now
-        if self.store.exists(self.job.key("cancel", self.attempt)):
-            raise CancelledError(f"Job {self.job.id[:12]} was cancelled. Run the same command to resume it.")
+        self.check_cancel()
         progress = {"stage": self._stage, "fraction": fraction, "seconds": now - self._started}
         if self._pace_from and fraction > self._pace_from[1]:
             since, start = self._pace_from
             progress["seconds_left"] = (now - since) * (1 - fraction) / (fraction - start)
         self.store.write(self.job.key("progress", self.attempt), canonical(progress))
+
+    def check_cancel(self) -> None:
+        if self.store.exists(self.job.key("cancel", self.attempt)):
+            raise CancelledError(f"Job {self.job.id[:12]} was cancelled. Run the same command to resume it.")

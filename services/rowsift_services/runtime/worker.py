@@ -1,5 +1,6 @@
 """The one function that computes a shard, in a thread or as a process of its own."""
 
+import os
 import pkgutil
 import subprocess
 import sys
@@ -14,6 +15,8 @@ from rowsift_services.runtime.store import Store
 from rowsift_services.runtime.tasks import Task
 
 _REPORTED = 3  # The exit status of a worker that has sent its error.
+# Every training step frees its tensors and makes them again. glibc would return them to the system each time.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 33)}
 _children: set[subprocess.Popen[bytes]] = set()
 
 
@@ -44,7 +47,7 @@ def _run_in_process(task: Task[Any], stage: int, shard: int) -> None:
     arguments = map(str, (kind, task.store.root, task.job.id, task.attempt, stage, shard))
     # The error comes back through a pipe, because a full disk cannot be reported through the store.
     command = [sys.executable, "-P", "-m", __name__, *arguments]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=_KEEP_MEMORY | os.environ) as child:
         _children.add(child)
         assert child.stdout
         reason, _, message = child.stdout.read().decode(errors="replace").rpartition("\0")[2].partition(" ")

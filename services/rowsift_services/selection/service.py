@@ -7,10 +7,12 @@ from rowsift.v1 import selection_pb2_grpc
 from rowsift_services.modeling.settings import ENCODER_VERSION
 from rowsift_services.runtime import rpc
 from rowsift_services.runtime.runner import Runner
-from rowsift_services.selection import tasks
+from rowsift_services.selection import tasks, variants
+from rowsift_services.variants import catalog
 
 # Raise "selection" with any change to which rows are chosen or marked.
 _VERSIONS = {"selection": "1", "encoder": ENCODER_VERSION}
+_VARIANT_VERSIONS = _VERSIONS | catalog.versions(())
 
 
 class Selection(selection_pb2_grpc.SelectionServiceServicer):
@@ -30,6 +32,17 @@ class Selection(selection_pb2_grpc.SelectionServiceServicer):
         spec.benchmark = rpc.resolve(self._store, spec.benchmark, "dataset")
         spec.model = rpc.resolve(self._store, spec.model, "model")
         return pb.ScreenResponse(job=rpc.start(self._runner, tasks.Screen, spec, _VERSIONS, request))
+
+    def SplitVariants(self, request: pb.SplitVariantsRequest, context: object) -> pb.SplitVariantsResponse:
+        spec = rpc.parse(variants.SplitSpec, request.spec)
+        spec.dataset = rpc.resolve(self._store, spec.dataset, "dataset")
+        return pb.SplitVariantsResponse(job=rpc.start(self._runner, variants.Split, spec, _VARIANT_VERSIONS, request))
+
+    def JoinVariants(self, request: pb.JoinVariantsRequest, context: object) -> pb.JoinVariantsResponse:
+        spec = rpc.parse(variants.JoinSpec, request.spec)
+        spec.benchmark = rpc.resolve(self._store, spec.benchmark, "dataset")
+        spec.variants = rpc.resolve(self._store, spec.variants, "dataset")
+        return pb.JoinVariantsResponse(job=rpc.start(self._runner, variants.Join, spec, _VARIANT_VERSIONS, request))
 
 
 def mount(server: grpc.Server, runner: Runner) -> list[str]:

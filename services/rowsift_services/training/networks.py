@@ -47,8 +47,8 @@ def _check_modules(network: Any, names: list[str]) -> None:
             raise InputError(f"lora_modules names {name!r}, and the model has no such layer. Choose from {known}.")
 
 
-def save(network: Any, folder: Path, adapter: Path | None, base_name: str, base_revision: str | None) -> None:
-    """`adapter` is the one that training started from, and the base's name is what a new one's files will give."""
+def save(network: Any, folder: Path, adapter: Path | None, base: dict[str, Any]) -> None:
+    """`adapter` is the one that training started from, and `base` is how a new one refers to its base."""
     if not isinstance(network, PeftModel):
         network.save_pretrained(folder)
         return
@@ -56,7 +56,8 @@ def save(network: Any, folder: Path, adapter: Path | None, base_name: str, base_
     # peft writes this machine's paths, and sets in no fixed order. Either would give equal weights another id.
     (folder / "README.md").unlink(missing_ok=True)
     path = folder / "adapter_config.json"
-    config = json.loads(path.read_bytes()) | {"base_model_name_or_path": base_name, "revision": base_revision}
+    name, commit = (base["hub"]["repo"], base["hub"]["commit"]) if "hub" in base else (base["artifact"], None)
+    config = json.loads(path.read_bytes()) | {"base_model_name_or_path": name, "revision": commit}
     if isinstance(config.get("target_modules"), list):
         config["target_modules"].sort()
     path.write_text(json.dumps(config, indent=2, sort_keys=True))

@@ -5,12 +5,17 @@ import grpc
 from rowsift.v1 import training_pb2 as pb
 from rowsift.v1 import training_pb2_grpc
 from rowsift_services.modeling.settings import ENCODER_VERSION
-from rowsift_services.runtime import rpc
+from rowsift.errors import InputError
+from rowsift_services.runtime import manifests, rpc
+from rowsift_services.training.sage.task import TrainVariantModel, VariantModelSpec
+from rowsift_services.variants import catalog, verdicts
+from rowsift_services.variants.prompts import Card
 from rowsift_services.runtime.runner import Runner
 from rowsift_services.training.task import Train, TrainSpec
 
 # Raise "trainer" with any change to the weights that a spec gives.
 _VERSIONS = {"trainer": "1", "encoder": ENCODER_VERSION}
+_SAGE_VERSIONS = {"sage-trainer": "1", **verdicts.VERSIONS}
 
 
 class Training(training_pb2_grpc.TrainingServiceServicer):
@@ -24,6 +29,24 @@ class Training(training_pb2_grpc.TrainingServiceServicer):
         if request.validate_only:
             return pb.TrainResponse()
         return pb.TrainResponse(job=rpc.start(self._runner, Train, spec, _VERSIONS, request))
+
+    def TrainVariantModel(self, request: pb.TrainVariantModelRequest, context: object) -> pb.TrainVariantModelResponse:
+        spec = rpc.parse(VariantModelSpec, request.spec)
+        spec.data = rpc.resolve(self._store, spec.data, "dataset")
+        model = manifests.load(self._store, spec.model, "model")
+        spec.model = model.id
+        spec.check_server()
+        Card.of(model, spec.role)
+        if request.validate_only:
+            return pb.TrainVariantModelResponse()
+        if spec.stage != "grpo":
+            spec.verifier = None
+        elif spec.verifier is None:
+            raise InputError("GRPO needs a verifier for its reward. Give one.")
+        else:
+            spec.verifier.model = rpc.resolve(self._store, spec.verifier.model, "model")
+        versions = _SAGE_VERSIONS | catalog.versions()
+        return pb.TrainVariantModelResponse(job=rpc.start(self._runner, TrainVariantModel, spec, versions, request))
 
 
 def mount(server: grpc.Server, runner: Runner) -> list[str]:

@@ -1,7 +1,6 @@
 """The training job: one long shard, which keeps its own checkpoints."""
 
 import json
-import time
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,14 +12,12 @@ from rowsift_services.data import tables
 from rowsift_services.modeling.settings import Encoding, Precision
 from rowsift_services.runtime import models
 from rowsift_services.runtime.tasks import Spec, Stage, Task
+from rowsift_services.training.checkpoints import Checkpoints
 from rowsift_services.training.settings import Settings
 
 if TYPE_CHECKING:
     from rowsift_services.modeling.encoding import Encoded, Encoder
     from rowsift_services.training.loop import Trainer
-
-# A kill loses at most this share of the steps, or this much time.
-_CHECKPOINTS, _CHECKPOINT_SECONDS = 20, 1200
 
 
 class TrainSpec(Spec):
@@ -64,10 +61,7 @@ class Train(Task[TrainSpec]):
         self._train(trainer)
 
         origin = models.as_base(start)
-        name, commit = (
-            (origin["hub"]["repo"], origin["hub"]["commit"]) if "hub" in origin else (origin["artifact"], None)
-        )
-        networks.save(network, self.scratch, adapter, name, commit)
+        networks.save(network, self.scratch, adapter, origin)
         encoder.vocabulary.tokenizer.save_pretrained(self.scratch)
         self._save_optimizer(trainer)
         if spec.settings.tuning == "lora":
@@ -108,20 +102,12 @@ class Train(Task[TrainSpec]):
         return rows, {"rows": len(rows), "skipped": len(data) - len(rows), "cut": cut, "tokens": tokens}
 
     def _train(self, trainer: "Trainer") -> None:
-        import safetensors.torch
-
-        key, path = self.job.key("work", "checkpoint"), self.scratch / "checkpoint"
-        if self.store.exists(key):
-            trainer.restore(safetensors.torch.load(self.store.read(key) or b""))
-        every, saved = max(1, trainer.steps // _CHECKPOINTS), time.monotonic()
+        checkpoints = Checkpoints(self)
+        if state := checkpoints.load():
+            trainer.restore(state)
         while len(trainer.history) < trainer.steps:
             trainer.step()
-            if len(trainer.history) % every == 0 or time.monotonic() - saved > _CHECKPOINT_SECONDS:
-                safetensors.torch.save_file(trainer.state(), path)
-                self.store.write(key, path)
-                path.unlink()
-                saved = time.monotonic()
-            self.report(len(trainer.history) / trainer.steps)
+            checkpoints.after_step(len(trainer.history), trainer.steps, trainer.state)
 
     def _save_optimizer(self, trainer: "Trainer") -> None:
         import safetensors.torch

@@ -2,8 +2,10 @@
 
 import inspect
 from collections.abc import Iterable
+from contextlib import nullcontext, suppress
 from functools import cache
 
+from rowsift.errors import InputError
 from rowsift_services.plugins import VariantType
 from rowsift_services.runtime import registry
 
@@ -31,9 +33,13 @@ def definition(name: str) -> str:
     return " ".join(inspect.cleandoc(load(name).__doc__ or name).partition("\n\n")[0].split())
 
 
-def versions(types: Iterable[str]) -> dict[str, str]:
-    installed = {name: kind for name in types if (kind := find(name))}
-    return {"variants": _VERSION} | {f"type/{name}": registry.version(type(kind)) for name, kind in installed.items()}
+def versions(types: Iterable[str] | None = None) -> dict[str, str]:
+    """By default of every type that loads. One that does not is an error only where it is used."""
+    found = {"variants": _VERSION}
+    for name in names() if types is None else types:
+        with suppress(InputError) if types is None else nullcontext():
+            found[f"type/{name}"] = registry.version(type(load(name)))
+    return found
 
 
 def ordered(types: Iterable[str]) -> list[str]:

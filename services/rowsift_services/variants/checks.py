@@ -22,6 +22,8 @@ def fault(name: str, original: Item | None, variant: Item) -> str | None:
     """Why a variant is invalid for certain. Without an original, the item is checked on its own."""
     if (broken := _malformed(variant)) or original is None:
         return broken
+    if broken := _malformed(original):
+        return f"in the original, {broken}"
     kind = catalog.find(name)
     if variant == original or (_content(variant) == _content(original) and (kind is None or kind.needs_model)):
         return "it is a copy of the original"

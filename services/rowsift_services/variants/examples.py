@@ -10,14 +10,15 @@ from rowsift_services.variants import catalog, checks, text
 from rowsift_services.variants.records import CRITERIA, LABELS, Variant
 
 _TYPE, _LABEL, _UNIQUE = CRITERIA
-# Each kind of reject: the criterion that it fails, and its weight. Code catches every copy, so few are needed.
+_MISPLACED = {_TYPE: False, _LABEL: True, _UNIQUE: True}
+# Each kind of reject: what is known of its criteria, and its weight. Code catches every copy, so few are needed.
 REJECTS = {
-    "other_question": (_TYPE, 2),
-    "other_type": (_TYPE, 2),
-    "copy": (_TYPE, 1),
-    "foreign_text": (_TYPE, 5),
-    "moved_label": (_LABEL, 5),
-    "second_answer": (_UNIQUE, 3),
+    "other_question": (_MISPLACED, 2),
+    "other_type": (_MISPLACED, 2),
+    "copy": (_MISPLACED, 1),
+    "foreign_text": ({_TYPE: False}, 5),
+    "moved_label": ({_LABEL: False}, 5),
+    "second_answer": ({_TYPE: True, _LABEL: True, _UNIQUE: False}, 3),
 }
 # The share of families whose original is an example too, so that the verifier can check a benchmark's own labels.
 _ORIGINALS = 0.5
@@ -70,7 +71,7 @@ class _Spoiler:
             spoil: Callable[[Variant], Item | None] = getattr(self, f"_{kind}")
             if (item := spoil(valid)) and item != valid.item:
                 yield replace(valid, labels=dict.fromkeys(LABELS, True), reject=None)
-                yield replace(valid, item=item, labels={REJECTS[kind][0]: False, "valid": False}, reject=kind)
+                yield replace(valid, item=item, labels={**REJECTS[kind][0], "valid": False}, reject=kind)
                 return
 
     def _texts(self, one: Variant) -> Mapping[str, str] | None:

@@ -11,10 +11,11 @@ from typing import Any
 
 from rowsift.errors import InputError
 from rowsift_services.plugins import Item, Plan
+from rowsift_services.runtime.manifests import Artifact
 from rowsift_services.variants import catalog
 from rowsift_services.variants.records import CRITERIA, LABELS
 
-# In a trained model's folder: its role, and the types and languages that it has seen.
+# In a trained model's folder: its role, and what it was trained on.
 CARD = "sage.json"
 _CARD_VERSION = 1
 
@@ -34,6 +35,7 @@ _RUBRIC = dict(
     )
 )
 _LANGUAGES = {"en": "English", "zh": "Chinese"}
+_DOMAINS = _LANGUAGES | {"questions": "MMLU-style questions", "endings": "HellaSwag-style endings"}
 _MIN_TOKENS, _TOKENS_PER_FIELD = 16, 48
 
 
@@ -42,15 +44,16 @@ class Card:
     """Empty for a model that Rowsift did not train."""
 
     types: Collection[str] = ()
-    languages: Collection[str] = ()
+    # The languages and the styles of its originals.
+    domains: Collection[str] = ()
 
     @classmethod
-    def read(cls, path: Path | None, role: str) -> "Card":
-        if path is None or not path.exists():
+    def of(cls, model: Artifact, role: str) -> "Card":
+        if CARD not in model.files:
             return cls()
         try:
-            card = json.loads(path.read_bytes())
-            found, version, own = card["role"], card["version"], cls(card["types"], card["languages"])
+            card = json.loads(model.path(CARD).read_bytes())
+            found, version, own = card["role"], int(card["version"]), cls(card["types"], card["domains"])
         except (ValueError, KeyError, TypeError):
             raise InputError(f"The {role}'s {CARD} is damaged. Save the model again.") from None
         if found != role:
@@ -60,16 +63,23 @@ class Card:
         return own
 
     def write(self, folder: Path, role: str) -> None:
-        known = {"types": catalog.ordered(self.types), "languages": sorted(self.languages)}
+        known = {"types": catalog.ordered(self.types), "domains": sorted(self.domains)}
         (folder / CARD).write_text(json.dumps({"version": _CARD_VERSION, "role": role, **known}, indent=2))
 
-    def gaps(self, role: str, types: Collection[str], languages: Collection[str]) -> list[str]:
+    def with_training(self, types: Collection[str], originals: Collection[Item]) -> "Card":
+        return Card({*self.types, *types}, {*self.domains, *_domains(originals)})
+
+    def gaps(self, role: str, types: Collection[str], originals: Collection[Item]) -> list[str]:
         """Notices for what the model is asked to do untrained."""
         if not self.types:
             return [f"The {role} is untrained: it only follows written instructions. `rowsift sage train` trains one."]
-        unseen = [name for name in catalog.ordered(types) if name not in self.types]
-        unseen += [_LANGUAGES[one] for one in sorted(languages) if one not in self.languages]
-        return [f"The {role} was not trained on {', '.join(unseen)}."] if unseen else []
+        unseen = [f"the type {name!r}" for name in catalog.ordered(types) if name not in self.types]
+        unseen += [_DOMAINS[one] for one in sorted(_domains(originals)) if one not in self.domains]
+        return [f"The {role} was not trained on {name}." for name in unseen]
+
+
+def _domains(originals: Collection[Item]) -> set[str]:
+    return {name for one in originals for name in (one.language, "questions" if one.asks else "endings")}
 
 
 @dataclass(frozen=True)

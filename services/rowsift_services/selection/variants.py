@@ -1,0 +1,140 @@
+"""The jobs that split variants by their original, and that tie them to a benchmark."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal, TypeVar
+
+from pydantic import Field
+
+from rowsift.errors import InputError
+from rowsift_services.data import tables
+from rowsift_services.runtime.tasks import Spec, Task
+from rowsift_services.variants import audit, catalog, records, text
+from rowsift_services.variants.records import Variant
+
+
+class _Excluding(Spec):
+    exclude: list[str] = []
+
+
+S = TypeVar("S", bound=_Excluding)
+
+
+class _VariantTask(Task[S]):
+    def _read(self, dataset: str) -> list[Variant]:
+        found = records.read(tables.Dataset(self.input(dataset, "dataset").path(tables.ROWS)))
+        for sentence in records.describe_unread(found, "are left out"):
+            self.job.add_notice(sentence)
+        return records.usable(found)
+
+    def _without_excluded(self, variants: Sequence[Variant]) -> list[Variant]:
+        excluded = set(map(records.key, self.spec.exclude))
+        if absent := sorted(excluded - {records.key(one.original_id) for one in variants}):
+            self.job.add_notice(f"--exclude names {', '.join(absent)}, which no variant has as its original's id.")
+        return [one for one in variants if records.key(one.original_id) not in excluded]
+
+    def _publish(self, rows: Sequence[tuple[Variant, dict[str, Any]]], **summary: Any) -> str:
+        records.write(self.scratch / tables.ROWS, rows)
+        return self.publish("dataset", tables.Dataset(self.scratch / tables.ROWS).summary() | summary)
+
+
+class SplitSpec(_Excluding):
+    dataset: str
+    part: Literal["train", "held_out", "held_out_originals"]
+    held_out: float = Field(default=0.1, gt=0, lt=1)
+    seed: int = 0
+
+
+class Split(_VariantTask[SplitSpec]):
+    kind = "split-variants"
+    spec_type = SplitSpec
+
+    def finish(self) -> str:
+        spec, given = self.spec, self._without_excluded(self._read(self.spec.dataset))
+        if not any(one.original for one in given):
+            raise InputError(
+                "No row holds its original, and training needs both. Give rows with original_context, original_choices "
+                "and original_label, as `rowsift augment` writes them."
+            )
+        chosen = [one for one in given if self._is_held_out(one) != (spec.part == "train")]
+        if spec.part == "held_out_originals":
+            originals = {
+                one.family: replace(one, type=catalog.ORIGINAL, item=one.original, original=None, labels={})
+                for one in chosen
+                if one.original
+            }
+            chosen = list(originals.values())
+        if not chosen:
+            raise InputError(
+                f"With --held-out {spec.held_out}, none of the {len({one.family for one in given})} originals is "
+                f"{'left to train on' if spec.part == 'train' else 'held out'}. Give more of them, or another share."
+            )
+        return self._publish([(one, {}) for one in chosen], originals=len({one.family for one in chosen}))
+
+    def _is_held_out(self, one: Variant) -> bool:
+        digest = hashlib.sha256(f"{self.spec.seed} {one.family}".encode()).digest()
+        return int.from_bytes(digest[:8]) < self.spec.held_out * 2**64
+
+
+class JoinSpec(_Excluding):
+    benchmark: str
+    variants: str
+    limit: int | None = Field(default=None, ge=1)
+
+
+class Join(_VariantTask[JoinSpec]):
+    kind = "join-variants"
+    spec_type = JoinSpec
+
+    def finish(self) -> str:
+        if "task" in self.input(self.spec.benchmark, "dataset").summary:
+            raise InputError("An lm-eval task has its own prompts, which variants cannot share. Give the items' file.")
+        finder = _Finder(self._read(self.spec.benchmark))
+        given = self._without_excluded(self._read(self.spec.variants))
+        found = [finder.find(one) for one in given]
+        reasons = [one if isinstance(one, str) else None for one in found]
+        if given and all(reasons):
+            raise InputError(
+                f"No variant can be used. At {given[0].place}, {reasons[0]}. Give the benchmark that they were made from."
+            )
+        for sentence in tables.describe_skipped([one.place for one in given], reasons, "variants", "are left out"):
+            self.job.add_notice(sentence)
+        joined = [
+            (
+                replace(one, original=source.item, frame=source.frame, group=source.group, labels={}),
+                {"original_row": source.position},
+            )
+            for one, source in zip(given, found, strict=True)
+            if isinstance(source, Variant) and (self.spec.limit is None or source.position < self.spec.limit)
+        ]
+        if not joined:
+            raise InputError("--limit and --exclude leave no original that has a variant. Loosen them.")
+        audited = audit.audit([one for one, _ in joined])
+        for sentence in audit.describe(audited):
+            self.job.add_notice(sentence)
+        return self._publish(joined, audit=audited)
+
+
+class _Finder:
+    def __init__(self, originals: Sequence[Variant]) -> None:
+        if any(one.type != catalog.ORIGINAL for one in originals):
+            raise InputError("The benchmark holds variants. Give the originals there, and the variants in --variants.")
+        self._by_id = {records.key(one.original_id): one for one in originals}
+        self._by_text: dict[tuple[str, str], list[Variant]] = defaultdict(list)
+        for one in originals:
+            self._by_text[text.plain(one.item.context), text.plain(one.item.answer)].append(one)
+
+    def find(self, one: Variant) -> Variant | str:
+        """A variant's original, or why it is not to be scored."""
+        if one.type == catalog.ORIGINAL:
+            return "it has neither original_id nor original_context"
+        if one.labels.get("valid") is False:
+            return "it is marked as not valid"
+        by_id = self._by_id.get(records.key(one.original_id))
+        if one.original is None:
+            return by_id or "the benchmark has no original with its id"
+        # Ids are reused between files, so text that disagrees outweighs an id that agrees.
+        same = self._by_text.get((text.plain(one.original.context), text.plain(one.original.answer)), [])
+        return by_id if by_id and by_id in same else next(iter(same), "its original is not in the benchmark")

@@ -1,0 +1,1 @@
+"""Trains the verifier and the generator of variants, with TRL."""

@@ -1,0 +1,18 @@
+"""How to train a verifier or a generator."""
+
+from pydantic import Field
+
+from rowsift_services.runtime.tasks import Spec
+
+
+class Settings(Spec):
+    epochs: int = Field(default=1, ge=1)
+    rows: int | None = Field(default=None, ge=1)
+    batch_size: int = Field(default=8, ge=1)
+    learning_rate: float = Field(default=2e-4, gt=0)
+    lora_rank: int = Field(default=16, ge=1)
+    seed: int = Field(default=0, ge=0)
+    samples: int = Field(default=8, ge=2)
+    kl: float = Field(default=0.04, ge=0)
+    temperature: float = Field(default=1, gt=0)
+    colocate: bool = False

@@ -1,0 +1,167 @@
+"""The job that trains a verifier or a generator."""
+
+import importlib.util
+import json
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rowsift.errors import InputError, PreconditionError
+from rowsift_services.data import tables
+from rowsift_services.modeling.settings import Precision
+from rowsift_services.runtime import models
+from rowsift_services.runtime.tasks import Spec, Stage, Task
+from rowsift_services.training import settings as plain
+from rowsift_services.training.checkpoints import Checkpoints
+from rowsift_services.training.sage import lessons
+from rowsift_services.training.sage.lessons import Exercise, Lesson
+from rowsift_services.training.sage.settings import Settings
+from rowsift_services.variants import records
+from rowsift_services.variants.prompts import Card
+from rowsift_services.variants.records import Variant
+from rowsift_services.variants.verdicts import RemoteVerifier, VerifierSpec
+
+if TYPE_CHECKING:
+    from rowsift_services.modeling.encoding import Vocabulary
+
+
+class VariantModelSpec(Spec):
+    stage: Literal["verifier", "generator", "grpo"]
+    data: str
+    model: str
+    verifier: VerifierSpec | None = None
+    settings: Settings = Settings()
+    precision: Precision = "auto"
+
+    @property
+    def role(self) -> str:
+        return "verifier" if self.stage == "verifier" else "generator"
+
+    def check_server(self) -> None:
+        if self.stage == "grpo" and self.settings.colocate:
+            import torch
+
+            if not (torch.cuda.is_available() and importlib.util.find_spec("vllm")):
+                raise PreconditionError(
+                    "Colocated vLLM needs a GPU and `pip install '.[vllm]'` where training runs. Use --recipe cpu, or "
+                    "--option grpo.colocate=false."
+                )
+
+
+class TrainVariantModel(Task[VariantModelSpec]):
+    kind = "train-variant-model"
+    spec_type = VariantModelSpec
+    own_process = True
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return [Stage("Training", [1])]
+
+    @property
+    def uses_device(self) -> bool:
+        return True
+
+    def run(self, stage: int, shard: int) -> bytes:
+        from rowsift_services.modeling.encoding import Vocabulary
+        from rowsift_services.modeling.model import native_precision
+        from rowsift_services.training import networks
+        from rowsift_services.training.sage.trainers import Run
+
+        spec, start = self.spec, self.input(self.spec.model, "model")
+        base, adapter = models.folders(start)
+        card, vocabulary = Card.of(start, spec.role), Vocabulary(base, adapter)
+        tokenizer = vocabulary.tokenizer
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        precision = (
+            self.decide("precision", lambda: native_precision(base)) if spec.precision == "auto" else spec.precision
+        )
+        shape = plain.Settings(lora_rank=spec.settings.lora_rank, seed=spec.settings.seed)
+        network = networks.prepare(base, adapter, shape, precision)
+        run, checkpoints = Run(network, tokenizer, spec.settings, self.scratch, self.batch_tokens), Checkpoints(self)
+        run.saved = checkpoints.load() or {}
+        run.after_step = lambda: checkpoints.after_step(len(run.history), run.steps, run.state)
+        rows: Sequence[Lesson | Exercise]
+        if spec.stage == "grpo":
+            assert spec.verifier
+            rows = exercises = self._exercises()
+            with closing(RemoteVerifier(spec.verifier, self.job.add_notice, self.check_cancel)) as judge:
+                judge.check()
+                run.reinforce(exercises, card, judge)
+        else:
+            rows = taught = self._lessons(vocabulary)
+            run.supervise(taught)
+            # GRPO keeps each type's prompt as it found it, so only supervised stages add to the card.
+            card = card.with_training({one.type for one in taught}, [one.original for one in taught])
+
+        networks.save(network, self.scratch, adapter, models.as_base(start))
+        tokenizer.save_pretrained(self.scratch)
+        card.write(self.scratch, spec.role)
+        steps = [{"step": number, **figures} for number, figures in enumerate(run.history, start=1)]
+        pq.write_table(pa.Table.from_pylist(steps), self.scratch / "steps.parquet")
+        summary = {
+            "base": models.as_base(start),
+            "role": spec.role,
+            "rows": len(rows),
+            "types": Counter(one.type for one in rows),
+            "precision": precision,
+            **self._progress(run.history),
+        }
+        return json.dumps({"summary": summary, "files": self.store_scratch()}).encode()
+
+    def finish(self) -> str:
+        self.input(self.spec.data, "dataset")
+        self.input(self.spec.model, "model")
+        if self.spec.verifier:
+            self.input(self.spec.verifier.model, "model")
+        return self.publish("model", **json.loads(next(self.records(0))))
+
+    @cached_property
+    def _variants(self) -> list[Variant]:
+        found = records.read(tables.Dataset(self.input(self.spec.data, "dataset").path(tables.ROWS)))
+        for sentence in records.describe_unread(found, "are not trained on"):
+            self.job.add_notice(sentence)
+        return records.usable(found)
+
+    def _lessons(self, vocabulary: "Vocabulary") -> list[Lesson]:
+        role, make = self.spec.role, lessons.to_judge if self.spec.stage == "verifier" else lessons.to_write
+        units: list[list[Lesson]] = []
+        reasons: list[str | None] = []
+        for one in self._variants:
+            self.report()
+            lesson = make(one, vocabulary.tokenizer)
+            if isinstance(lesson, Lesson) and vocabulary.context and len(lesson.ids) > vocabulary.context:
+                lesson = "it is longer than the model's window"
+            reasons.append(lesson if isinstance(lesson, str) else None)
+            if isinstance(lesson, Lesson):
+                if not (one.reject and units and len(units[-1]) == 1):
+                    units.append([])
+                units[-1].append(lesson)
+        places = [one.place for one in self._variants]
+        if not units:
+            raise InputError(f"No row can teach the {role}. At {places[0]}, {reasons[0]}.")
+        if role == "verifier" and len({one.labels["valid"] for one in self._variants if "valid" in one.labels}) < 2:
+            raise InputError("A verifier needs both valid and invalid variants to learn from. Label some of each.")
+        for sentence in tables.describe_skipped(places, reasons, "rows", f"do not teach the {role}"):
+            self.job.add_notice(sentence)
+        return lessons.ordered(units, self.spec.settings)
+
+    def _exercises(self) -> list[Exercise]:
+        if found := lessons.exercises(self._variants, self.spec.settings):
+            return found
+        raise InputError("GRPO has fewer prompts than one batch. Give more originals, or lower grpo.batch_size.")
+
+    def _progress(self, history: list[dict[str, Any]]) -> dict[str, Any]:
+        """Means over the first and the last fifth of the steps, as single steps are noisy."""
+        name, count = "reward" if self.spec.stage == "grpo" else "loss", max(1, len(history) // 5)
+        summary: dict[str, Any] = {"steps": len(history)}
+        for end, steps in (("first", history[:count]), ("last", history[-count:])):
+            values = [one[name] for one in steps if one.get(name) is not None]
+            summary[f"{end}_{name}"] = sum(values) / len(values) if values else None
+        if name == "reward" and all(one.get("frac_reward_zero_std") in (1, None) for one in history):
+            self.job.add_notice("The samples of every prompt earned the same reward, or none, so GRPO learnt nothing.")
+        return summary

@@ -1,0 +1,1 @@
+"""Writes variants, and keeps those that VariantQual accepts."""

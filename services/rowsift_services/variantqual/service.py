@@ -1,0 +1,55 @@
+"""VariantQualService."""
+
+from dataclasses import asdict
+
+import grpc
+
+from rowsift.errors import InputError
+from rowsift.v1 import variantqual_pb2 as pb
+from rowsift.v1 import variantqual_pb2_grpc
+from rowsift_services.plugins import Item
+from rowsift_services.runtime import rpc
+from rowsift_services.runtime.runner import Runner
+from rowsift_services.variantqual import judging, tasks
+from rowsift_services.variants import catalog, verdicts
+from rowsift_services.variants.verdicts import MAX_CANDIDATES, Candidate, VerifierSpec
+
+
+class VariantQual(variantqual_pb2_grpc.VariantQualServiceServicer):
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._store = runner, runner.store
+
+    def Verify(self, request: pb.VerifyRequest, context: object) -> pb.VerifyResponse:
+        if len(request.candidates) > MAX_CANDIDATES:
+            raise InputError(f"Verify takes at most {MAX_CANDIDATES} candidates. Send fewer, or use VerifyDataset.")
+        spec = rpc.parse(VerifierSpec, request.verifier)
+        spec.model = rpc.resolve(self._store, spec.model, "model")
+        candidates = [
+            Candidate(one.type, _item(one.original) if one.HasField("original") else None, _item(one.variant))
+            for one in request.candidates
+        ]
+        return pb.VerifyResponse(
+            verdicts=[pb.Verdict(**asdict(one)) for one in judging.judge(self._store, spec, candidates)],
+            notices=judging.notices(self._store, spec, candidates),
+        )
+
+    def VerifyDataset(self, request: pb.VerifyDatasetRequest, context: object) -> pb.VerifyDatasetResponse:
+        spec = rpc.parse(tasks.VerifySpec, request.spec)
+        spec.dataset = rpc.resolve(self._store, spec.dataset, "dataset")
+        spec.verifier.model = rpc.resolve(self._store, spec.verifier.model, "model")
+        versions = verdicts.VERSIONS | catalog.versions()
+        return pb.VerifyDatasetResponse(job=rpc.start(self._runner, tasks.VerifyDataset, spec, versions, request))
+
+    def MakeExamples(self, request: pb.MakeExamplesRequest, context: object) -> pb.MakeExamplesResponse:
+        spec = rpc.parse(tasks.ExamplesSpec, request.spec)
+        spec.dataset = rpc.resolve(self._store, spec.dataset, "dataset")
+        return pb.MakeExamplesResponse(job=rpc.start(self._runner, tasks.MakeExamples, spec, catalog.versions(), request))
+
+
+def _item(message: pb.Item) -> Item:
+    return Item(message.context, tuple(message.choices), message.label, message.asks)
+
+
+def mount(server: grpc.Server, runner: Runner) -> list[str]:
+    variantqual_pb2_grpc.add_VariantQualServiceServicer_to_server(VariantQual(runner), server)
+    return ["rowsift.v1.VariantQualService"]
