@@ -21,8 +21,14 @@ from rowsift._wire import from_struct
 from rowsift.errors import InputError, _writing
 from rowsift.v1 import artifacts_pb2
 
-_TABLES = {"dataset": "rows.parquet", "scores": "scores.parquet", "result": "items.parquet"}
-_TYPED = "typed.parquet"
+_TABLES = {
+    "dataset": "rows.parquet",
+    "scores": "scores.parquet",
+    "result": "items.parquet",
+    "verdicts": "verdicts.parquet",
+    "robustness": "pairs.parquet",
+}
+_TYPED, _REJECTED = "typed.parquet", "rejected.parquet"
 # Says which files of a model folder Rowsift wrote, and so may replace.
 RECEIPT = "rowsift.json"
 
@@ -30,11 +36,12 @@ RECEIPT = "rowsift.json"
 class Artifact:
     """An immutable result in the store. Any call takes it in place of the file or the model that it stands for.
 
-    `kind` is "dataset", "scores", "model", "result" or "comparison". `summary` has its counts and figures, `spec` the
-    settings that made it, `inputs` the ids of what it was made from, and `notices` what you should know about it.
+    `kind` is "dataset", "scores", "model", "result", "comparison", "verdicts" or "robustness". `summary` has its counts
+    and figures, `spec` the settings that made it, `inputs` the ids of what it was made from, and `notices` what you
+    should know about it. `seconds` is how long its job worked, or None if it was looked up by its id.
     """
 
-    def __init__(self, connection: Connection, artifact_id: str) -> None:
+    def __init__(self, connection: Connection, artifact_id: str, seconds: float | None = None) -> None:
         self._connection = connection
         request = artifacts_pb2.GetArtifactRequest(id=artifact_id)
         manifest = connection.call(connection.artifacts.GetArtifact, request).artifact
@@ -44,13 +51,14 @@ class Artifact:
         self.spec: dict[str, Any] = from_struct(manifest.spec)
         self.inputs: list[str] = list(manifest.inputs)
         self.notices: list[str] = list(manifest.notices)
+        self.seconds = seconds
         self._files: dict[str, str] = {file.name: file.digest for file in manifest.files}
 
     def __repr__(self) -> str:
         return f"<Artifact {self.id[: len(self.kind) + 13]}>"
 
     def records(self) -> list[dict[str, Any]]:
-        """A dataset's rows as you gave them, the score of each row, or a result's mark for each item."""
+        """A dataset's rows as you gave them, or the score, mark or verdict of each row."""
         with self._records() as records:
             return [json.loads(line) for line in records.lines()]
 
@@ -63,9 +71,15 @@ class Artifact:
         """Writes a model to a folder, or records to a file in the format of its extension."""
         if self.kind == "model":
             self._save_model(check_model_folder(output))
-            return
+        else:
+            self._save_records(output)
+
+    def _save_rejected(self, output: StrPath) -> None:
+        self._save_records(output, _REJECTED)
+
+    def _save_records(self, output: StrPath, table: str | None = None) -> None:
         path = _outputs.check_file(output)
-        with self._records() as records, _outputs.staged(path.parent, output) as stage:
+        with self._records(table) as records, _outputs.staged(path.parent, output) as stage:
             records.write(stage / path.name)
 
     @contextmanager
@@ -75,7 +89,7 @@ class Artifact:
             yield pq.ParquetFile(file)
 
     @contextmanager
-    def _records(self) -> Iterator[Records]:
+    def _records(self, table: str | None = None) -> Iterator[Records]:
         if self.kind not in _TABLES:
             raise InputError(f"A {self.kind} has no records. Read its summary instead.")
 
@@ -83,7 +97,7 @@ class Artifact:
             with self._file(_TYPED) as file:
                 return file.read()
 
-        with self._file(_TABLES[self.kind]) as file:
+        with self._file(table or _TABLES[self.kind]) as file:
             if self.kind == "dataset":
                 yield Records(
                     lambda: (

@@ -1,7 +1,7 @@
 """The Python interface. Every command of the command line is one method here."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, Self
 
@@ -12,10 +12,12 @@ from rowsift._artifact import Artifact, check_model_folder
 from rowsift._connection import Connection
 from rowsift._places import StrPath
 from rowsift._sources import model_inputs
-from rowsift._steps import Steps, encoding
+from rowsift._steps import encoding
+from rowsift._variant_steps import Names, VariantSteps
 from rowsift._wire import from_struct
+from rowsift.errors import InputError
 from rowsift.v1 import artifacts_pb2, jobs_pb2, scoring_pb2
-from rowsift.workflows import _curate, _demo
+from rowsift.workflows import _augment, _curate, _demo, _export, _robustness, _sage
 
 # A path, a folder, a hub id, an artifact or its id, a list of dicts, a pandas frame or a `datasets.Dataset`.
 Rows = Any
@@ -188,8 +190,12 @@ class Client:
     def eval(
         self,
         benchmark: Rows,
-        model: Model,
+        model: Model | Sequence[Model],
         *,
+        variants: Rows = None,
+        metric: str = "acc",
+        exclude: Names = None,
+        report: StrPath | None = None,
         mode: str | None = None,
         limit: int | None = None,
         shots: int | None = None,
@@ -206,24 +212,31 @@ class Client:
         """Measures a model. The summary has `metrics` and their 95% `intervals`, and the records are the items' marks.
 
         `benchmark` may also be "lm-eval:TASK". `mode` is "likelihood", "letter" or "generation".
+
+        With `variants`, one set or a list of two, `model` may be a list. `metrics` then also has the first model's oa,
+        ara, rla, cra and strict, counted by `metric`; `sets` has them for every set, model and type; and the records
+        are pairs of an original and a variant. `exclude` holds ids of originals, and `report` is an HTML file.
         """
-        if output is not None:
-            _outputs.check_file(output, (benchmark, examples, template, *model_inputs(model)))
+        models, sets = _robustness.several(model), _robustness.several(variants)
+        inputs = (benchmark, examples, template, *sets, *(file for one in models for file in model_inputs(one)))
+        _outputs.check_files((output,), inputs)
         steps = self._steps(columns, batch_tokens, fresh)
+        settings = {"mode": mode, "limit": limit, "shots": shots, "max_new_tokens": max_new_tokens}
+        spec: dict[str, Any] = {**settings, "precision": precision, "encoding": encoding(template, max_length, None)}
+        if not models or (variants is not None and not sets):
+            raise InputError(f"The list of {'variants' if models else 'models'} is empty. Give at least one.")
+        if sets:
+            if report is not None:
+                _outputs.check_page(report, inputs)
+            measured = _robustness.run(
+                steps, benchmark, examples, models, sets, metric=metric, exclude=exclude, report=report, settings=spec
+            )
+            return _saved(measured, output)
+        if len(models) > 1 or report is not None or exclude is not None or metric != "acc":
+            raise InputError("Several models, --report, --exclude and --metric go with --variants. Give that too.")
         items, worked = steps.test_items(benchmark, examples, shots)
         steps.check_columns()
-        result = steps.evaluate(
-            "Evaluating",
-            benchmark=items,
-            model=steps.model(model),
-            mode=mode,
-            limit=limit,
-            shots=shots,
-            examples=worked,
-            max_new_tokens=max_new_tokens,
-            precision=precision,
-            encoding=encoding(template, max_length, None),
-        )
+        result = steps.evaluate("Evaluating", benchmark=items, model=steps.model(models[0]), examples=worked, **spec)
         return _saved(result, output)
 
     def curate(
@@ -288,6 +301,135 @@ class Client:
         """Runs `curate` on a small model-written sample, with pythia-70m."""
         return self.curate(**_demo.arguments(), output=output, precision=precision, fresh=fresh)
 
+    def augment(
+        self,
+        benchmark: Rows,
+        *,
+        types: Names = None,
+        quota: int | None = None,
+        attempts: int | None = None,
+        limit: int | None = None,
+        model: Model | None = None,
+        generator: Model | None = None,
+        verifier: Model | None = None,
+        aggregation: str | None = None,
+        threshold: float | None = None,
+        backend: str | None = None,
+        temperature: float | None = None,
+        seed: int | None = None,
+        output: StrPath | None = None,
+        rejected: StrPath | None = None,
+        columns: Mapping[str, str] | None = None,
+        precision: str = "auto",
+        batch_tokens: int | None = None,
+        fresh: bool = False,
+    ) -> Artifact:
+        """Writes and verifies variants until each type has its `quota`, by default one for each original.
+
+        `model` is a folder that `sage_train` wrote, or an instruction model for both roles; `generator` and `verifier`
+        replace one of them. `rejected` is a file for the other attempts. The summary has each type's outcomes and
+        shortfall, the cost `per_accepted` variant, and a shortcut `audit`.
+        """
+        models = _augment.Models(
+            both=model, generator=generator, verifier=verifier, aggregation=aggregation, precision=precision
+        )
+        settings = {"quota": quota, "attempts": attempts, "limit": limit, "threshold": threshold}
+        sampling = {"backend": backend, "temperature": temperature, "seed": seed}
+        steps = self._steps(columns, batch_tokens, fresh)
+        return _augment.augment(steps, benchmark, types, models, {**settings, **sampling}, output, rejected)
+
+    def verify(
+        self,
+        variants: Rows,
+        *,
+        model: Model | None = None,
+        verifier: Model | None = None,
+        aggregation: str | None = None,
+        threshold: float | None = None,
+        limit: int | None = None,
+        output: StrPath | None = None,
+        columns: Mapping[str, str] | None = None,
+        precision: str = "auto",
+        fresh: bool = False,
+    ) -> Artifact:
+        """Judges variants, or originals. Its records have `row`, `accepted`, `probability` and `reason`.
+
+        `accepted` is None where there is no verdict. If the rows carry labels, the summary has the `accuracy`.
+        """
+        models = _augment.Models(both=model, verifier=verifier, aggregation=aggregation, precision=precision)
+        settings = {"threshold": threshold, "limit": limit}
+        return _augment.verify(self._steps(columns, fresh=fresh), variants, models, settings, output)
+
+    def sage_train(
+        self,
+        variants: Rows,
+        *,
+        output: StrPath | None = None,
+        labels: Rows = None,
+        recipe: str = "cpu",
+        model: Model | None = None,
+        verifier: Model | None = None,
+        stages: Names = None,
+        options: Mapping[str, Any] | None = None,
+        held_out: float = 0.1,
+        exclude: Names = None,
+        limit: int | None = None,
+        seed: int = 0,
+        aggregation: str | None = None,
+        backend: str | None = None,
+        columns: Mapping[str, str] | None = None,
+        precision: str = "auto",
+        batch_tokens: int | None = None,
+        fresh: bool = False,
+    ) -> dict[str, Any]:
+        """Trains a verifier and a generator on accepted variants, and measures them on held-out questions.
+
+        It returns the summary, and writes that and the models into `output`. `options` change the recipe, as in
+        `{"grpo.samples": 8}`. With `labels`, the verifier learns those instead of synthesised rejects.
+        """
+        plan = _sage.Plan(
+            variants=variants,
+            labels=labels,
+            recipe=recipe,
+            model=model,
+            verifier=verifier,
+            stages=stages,
+            options=options or {},
+            held_out=held_out,
+            exclude=exclude,
+            limit=limit,
+            seed=seed,
+            aggregation=aggregation,
+            backend=backend,
+            precision=precision,
+        )
+        return _sage.run(self._steps(columns, batch_tokens, fresh), plan, output)
+
+    def export(
+        self,
+        variants: Rows,
+        output: StrPath,
+        *,
+        to: str = "records",
+        benchmark: Rows = None,
+        exclude: Names = None,
+        per_type: int | None = None,
+        seed: int = 0,
+        columns: Mapping[str, str] | None = None,
+    ) -> dict[str, Any]:
+        """Writes variants as "records", as an "lm-eval" task folder, or as a "review" sheet of `per_type` of each type.
+
+        Rows that are marked as not valid are left out. `benchmark` supplies originals that the rows lack.
+        """
+        steps = self._steps(columns)
+        return _export.run(
+            steps, variants, output, to=to, benchmark=benchmark, exclude=exclude, per_type=per_type, seed=seed
+        )
+
+    def variant_types(self) -> list[dict[str, Any]]:
+        """The variant types that the server has, each with its `name` and `description`."""
+        return self._steps(None).types()
+
     def methods(self) -> list[dict[str, Any]]:
         """The scoring methods that the server has, each with its `name`, `description` and default `options`."""
         listed = self._connection.call(self._connection.scoring.ListMethods, scoring_pb2.ListMethodsRequest())
@@ -334,8 +476,12 @@ class Client:
         """One artifact, by its id or the start of it."""
         return Artifact(self._connection, artifact_id)
 
-    def _steps(self, columns: Mapping[str, str] | None, batch_tokens: int | None = None, fresh: bool = False) -> Steps:
-        return Steps(self._connection, progress=self._progress, columns=columns, batch_tokens=batch_tokens, fresh=fresh)
+    def _steps(
+        self, columns: Mapping[str, str] | None, batch_tokens: int | None = None, fresh: bool = False
+    ) -> VariantSteps:
+        return VariantSteps(
+            self._connection, progress=self._progress, columns=columns, batch_tokens=batch_tokens, fresh=fresh
+        )
 
     def _pages(self, method: Callable[..., Any], request: Callable[..., object]) -> Iterator[Any]:
         page = self._connection.call(method, request())

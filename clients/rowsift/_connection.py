@@ -106,8 +106,8 @@ class Connection:
         if seen.hexdigest() != digest:
             raise UnavailableError("A file was damaged on its way from the server. Run the same command again.")
 
-    def run(self, method: Callable[..., Any], request: object, seen: Callable[[jobs_pb2.Job], None]) -> str:
-        """Starts a job and returns its artifact's id. Asking again is safe, so a job that dies is asked for again."""
+    def run(self, method: Callable[..., Any], request: object, seen: Callable[[jobs_pb2.Job], None]) -> jobs_pb2.Job:
+        """Starts a job and waits for its success. Asking again is safe, so a job that dies is asked for again."""
         fruitless, reached = 0, set()
         last_answer: float | None = None
 
@@ -131,7 +131,7 @@ class Connection:
                 time.sleep(1)
                 continue
             if job.state == jobs_pb2.JOB_STATE_SUCCEEDED:
-                return job.artifact
+                return job
             if job.state == jobs_pb2.JOB_STATE_CANCELLED:
                 raise CancelledError(f"Job {job.id[:12]} was cancelled. Run the same command to resume it.")
             if job.state == jobs_pb2.JOB_STATE_FAILED:

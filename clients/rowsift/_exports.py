@@ -51,7 +51,7 @@ class Records:
                     text.writelines(f"{line}\n" for line in self.lines())
                 elif kind == "json":
                     text.writelines(f"{',' if number else '['}\n{line}" for number, line in enumerate(self.lines()))
-                    text.write("\n]\n")
+                    text.write("\n]\n" if next(self.lines(), None) else "[]\n")
                 else:
                     self._write_cells(text, "\t" if kind == "tsv" else ",", path.name)
 

@@ -24,6 +24,20 @@ def check_file(output: StrPath, inputs: Iterable[object] = ()) -> Path:
     return path
 
 
+def check_files(outputs: Iterable[StrPath | None], inputs: Iterable[object]) -> None:
+    """The same for each output that is asked for."""
+    inputs = list(inputs)
+    paths = [check_file(one, inputs).resolve() for one in outputs if one is not None]
+    if len(set(paths)) < len(paths):
+        raise InputError(f"{paths[0]} is given for two outputs. Give each its own file.")
+
+
+def check_page(output: StrPath, inputs: Iterable[object]) -> None:
+    if (path := expanded(output)).suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"The report is a web page. End {path} in .html.")
+    _check_place(path, inputs)
+
+
 def check_folder(output: StrPath, names: Iterable[str], inputs: Iterable[object] = ()) -> Path:
     """The same for a folder, into which files of these names will go."""
     folder, inputs = expanded(output), list(inputs)
@@ -64,3 +78,9 @@ def staged(folder: Path, what: object) -> Iterator[Path]:
                 path.replace(place)
         finally:
             shutil.rmtree(stage, ignore_errors=True)
+
+
+def write_text(output: StrPath, text: str) -> None:
+    path = expanded(output)
+    with staged(path.parent, path) as stage:
+        (stage / path.name).write_text(text, encoding="utf-8", errors="backslashreplace", newline="")

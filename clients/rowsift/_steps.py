@@ -3,7 +3,8 @@
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -64,9 +65,19 @@ class Steps:
         self._salt = uuid.uuid4().hex if fresh else ""
         self._execution = build(common_pb2.Execution, batch_tokens=batch_tokens)
         self.notices: list[str] = []
+        self._quiet = False
+
+    @contextmanager
+    def quiet(self) -> Iterator[None]:
+        """For a step whose notices would only repeat what the workflow reports."""
+        self._quiet = True
+        try:
+            yield
+        finally:
+            self._quiet = False
 
     def notice(self, text: str) -> None:
-        if text not in self.notices:
+        if text not in self.notices and not self._quiet:
             self.notices.append(text)
             _terminal.log.warning(_terminal.printable(text))
 
@@ -205,7 +216,8 @@ class Steps:
                     self.notice(text)
                 show(job.progress)
 
-            return Artifact(self._to, self._to.run(method, request, seen))
+            job = self._to.run(method, request, seen)
+            return Artifact(self._to, job.artifact, job.seconds)
 
     def _existing(self, source: Any, kind: str) -> Artifact | None:
         if not (isinstance(source, Artifact) or _sources.is_artifact_id(source)):

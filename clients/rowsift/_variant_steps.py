@@ -5,7 +5,6 @@ from typing import Any
 
 from rowsift._artifact import Artifact
 from rowsift._steps import Steps, build
-from rowsift.errors import InputError
 from rowsift.v1 import evaluation_pb2, selection_pb2, training_pb2, variantgen_pb2, variantqual_pb2
 
 # Several names as a list, or joined by commas.
@@ -25,7 +24,12 @@ class VariantSteps(Steps):
     def types(self) -> list[dict[str, Any]]:
         found = self._to.call(self._to.variantgen.ListTypes, variantgen_pb2.ListTypesRequest()).types
         return [
-            {"name": one.name, "description": one.description, "needs_model": one.needs_model, "error": one.error or None}
+            {
+                "name": one.name,
+                "description": one.description,
+                "needs_model": one.needs_model,
+                "error": one.error or None,
+            }
             for one in found
         ]
 
@@ -35,8 +39,14 @@ class VariantSteps(Steps):
         )
         return self._run(label, self._to.variantgen.Augment, request)
 
+    def check_augment(self, **spec: Any) -> None:
+        request = variantgen_pb2.AugmentRequest(spec=build(variantgen_pb2.AugmentSpec, **spec), validate_only=True)
+        self._to.call(self._to.variantgen.Augment, request)
+
     def verify(self, label: str, **spec: Any) -> Artifact:
-        request = variantqual_pb2.VerifyDatasetRequest(spec=build(variantqual_pb2.VerifyDatasetSpec, **spec), salt=self._salt)
+        request = variantqual_pb2.VerifyDatasetRequest(
+            spec=build(variantqual_pb2.VerifyDatasetSpec, **spec), salt=self._salt
+        )
         return self._run(label, self._to.variantqual.VerifyDataset, request)
 
     def examples(self, dataset: Artifact, seed: int) -> Artifact:
@@ -67,5 +77,7 @@ class VariantSteps(Steps):
     def _stage_request(
         self, settings: Mapping[str, Any], spec: dict[str, Any], **more: Any
     ) -> training_pb2.TrainVariantModelRequest:
-        message = build(training_pb2.TrainVariantModelSpec, settings=build(training_pb2.VariantModelSettings, **settings), **spec)
+        message = build(
+            training_pb2.TrainVariantModelSpec, settings=build(training_pb2.VariantModelSettings, **settings), **spec
+        )
         return training_pb2.TrainVariantModelRequest(spec=message, execution=self._execution, salt=self._salt, **more)

@@ -121,3 +121,62 @@ EVALUATION = [
     flag("examples", str, "Where they come from. [default: the benchmark folder's own]", metavar="FILE"),
     flag("max_new_tokens", int, "The longest generated answer. [default: 512]"),
 ]
+
+EXCLUDE = [flag("exclude", str, "Ids of originals to leave out, joined by commas.", metavar="IDS")]
+ROBUSTNESS = [
+    flag("variants", list[str], "Variants of the items. Give a second set to compare rankings.", metavar="FILE"),
+    flag("metric", str, "What counts as right on variants. [default: acc]", metavar="acc|acc_norm"),
+    flag("report", str, "Write an HTML report, with the questions that each model lost.", metavar="FILE"),
+    *EXCLUDE,
+]
+AGGREGATION = [
+    flag("aggregation", str, "One verdict, or the lowest of three. [default: implicit]", metavar="implicit|explicit")
+]
+JUDGING = [
+    flag(
+        "model",
+        str,
+        "A folder from `sage train`, or an instruction model. [default: SmolLM2-360M-Instruct]",
+        metavar="MODEL",
+    ),
+    flag("verifier", str, "The verifier, if it is not --model's.", metavar="MODEL"),
+    *AGGREGATION,
+    flag("threshold", float, "The lowest probability that is accepted. [default: 0.5]"),
+    flag("limit", int, "Use only the first rows."),
+]
+BACKEND = [
+    flag("backend", str, "vllm, transformers or an endpoint's name. [default: vllm if there is one]", metavar="NAME")
+]
+WRITING = [
+    flag("types", str, "Names from `rowsift types`. [default: SAGE's seven]", metavar="A,B"),
+    flag("quota", int, "Variants wanted of each type. [default: one for each original]"),
+    flag("attempts", int, "Give up after this many attempts for each wanted variant. [default: 5]"),
+    flag("rejected", str, "A file for the attempts that were not accepted.", metavar="FILE"),
+    flag("generator", str, "The generator, if it is not --model's.", metavar="MODEL"),
+    *BACKEND,
+    flag("temperature", float, "For sampling. [default: 0.7]"),
+    flag("seed", int, "Seeds every draw. [default: 0]"),
+]
+SAGE = [
+    flag("recipe", str, "The base model and the settings. [default: cpu]", metavar="cpu|paper"),
+    flag("model", str, "The instruction model to start from. [default: the recipe's]", metavar="MODEL"),
+    flag("labels", str, "Labelled variants for the verifier. [default: synthesised rejects]", metavar="FILE"),
+    flag("verifier", str, "A finished verifier, instead of training one.", metavar="MODEL"),
+    flag("stages", str, "Any of verifier, generator and grpo. [default: all]", metavar="A,B"),
+    flag("options", list[str], "Change the recipe, as in grpo.samples=8.", "--option", metavar="STAGE.KEY=VALUE"),
+    flag("held_out", float, "The share of originals that is kept for measuring. [default: 0.1]"),
+    flag("limit", int, "Measure each generator on this many of them; 0 for none. [default: the recipe's]"),
+    flag("seed", int, "Seeds the split, the rejects and the training. [default: 0]"),
+    *EXCLUDE,
+    *AGGREGATION,
+    *BACKEND,
+]
+EXPORTING = [
+    flag(
+        "to", str, "Records in OUT's format (default), a task folder, or a CSV sheet.", metavar="records|lm-eval|review"
+    ),
+    flag("benchmark", str, "The originals, if the variants hold only their ids.", metavar="BENCHMARK"),
+    flag("per_type", int, "For a review sheet, draw this many of each type. [default: all]"),
+    flag("seed", int, "Seeds that draw. [default: 0]"),
+    *EXCLUDE,
+]

@@ -15,17 +15,17 @@ def as_json(result: Result) -> str:
     return json.dumps(result, indent=2)
 
 
-def _table(*rows: Sequence[object]) -> str:
+def table(*rows: Sequence[object]) -> str:
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, map(str, row), widths)).rstrip() for row in rows)
 
 
-def _short(artifact_id: str) -> str:
+def short(artifact_id: str) -> str:
     kind, _, digest = artifact_id.partition("-")
     return f"{kind}-{digest[:12]}" if digest else ""
 
 
-def _counted(counts: dict[str, int]) -> str:
+def counted(counts: dict[str, int]) -> str:
     return ", ".join(f"{name} ({count:,})" for name, count in counts.items())
 
 
@@ -35,17 +35,17 @@ def _difference(one: Result | None) -> str:
 
 def fields(result: Result) -> str:
     shown = {name: value for name, value in result.items() if value not in (None, "", [], {})}
-    return _table(*((name, one if isinstance(one, str) else json.dumps(one)) for name, one in shown.items()))
+    return table(*((name, one if isinstance(one, str) else json.dumps(one)) for name, one in shown.items()))
 
 
 def dataset(result: Result) -> str:
     facts = {
         "rows": f"{result['rows']:,}"
         + (f", of which {result['skipped']:,} cannot be used" if result["skipped"] else ""),
-        "kind": _counted(result["kinds"]),
-        "layout": _counted(result.get("layouts", {})),
+        "kind": counted(result["kinds"]),
+        "layout": counted(result.get("layouts", {})),
         "columns": ", ".join(result.get("columns", [])),
-        "artifact": _short(result["id"]),
+        "artifact": short(result["id"]),
     }
     return "\n\n".join(
         [fields(facts), *(textwrap.indent(text, "| ", lambda _: True) for text in result.get("sample", []))]
@@ -55,21 +55,21 @@ def dataset(result: Result) -> str:
 def scores(result: Result) -> str:
     return (
         f"Scored {result['rows'] - result['skipped']:,} of {result['rows']:,} rows by {result['method']} into "
-        f"{result['output']} ({_short(result['id'])}).\n{result['meaning']}"
+        f"{result['output']} ({short(result['id'])}).\n{result['meaning']}"
     )
 
 
 def selection(result: Result) -> str:
     tokens = f", with {result['tokens']:,} tokens," if "tokens" in result else ""
     rows = f"{result['rows']:,} of {result['pool_rows']:,} rows"
-    return f"Wrote {rows}{tokens} to {result['output']} ({_short(result['id'])})."
+    return f"Wrote {rows}{tokens} to {result['output']} ({short(result['id'])})."
 
 
 def training(result: Result) -> str:
     return (
         f"Trained on {result['rows']:,} rows ({result['tokens']:,} tokens) for {result['steps']:,} steps. The first "
         f"step's loss was {result['first_loss']:.3f} and the last's {result['last_loss']:.3f}.\n"
-        f"Wrote {result['output']} ({_short(result['id'])})."
+        f"Wrote {result['output']} ({short(result['id'])})."
     )
 
 
@@ -79,7 +79,7 @@ def result(result: Result) -> str:
         for name, (low, high) in result["intervals"].items()
     ]
     how = f"{result['items']:,} items, by {' and '.join(result['modes'])}, {result['shots']}-shot"
-    return f"{_table(('metric', 'value', '95% interval'), *rows)}\n\n{how} ({_short(result['id'])})"
+    return f"{table(('metric', 'value', '95% interval'), *rows)}\n\n{how} ({short(result['id'])})"
 
 
 def curation(result: Result) -> str:
@@ -93,10 +93,10 @@ def curation(result: Result) -> str:
         )
         for arm in result["arms"]
     ]
-    table = [_table(("arm", "rows", "tokens", result["metric"], "less random (95% interval)"), *rows)] if rows else []
+    arms = [table(("arm", "rows", "tokens", result["metric"], "less random (95% interval)"), *rows)] if rows else []
     folder = Path(result["output"])
     return "\n\n".join(
-        [result["sentence"], *table, f"Rows:   {folder / 'selected.jsonl'}\nReport: {folder / 'report.html'}"]
+        [result["sentence"], *arms, f"Rows:   {folder / 'selected.jsonl'}\nReport: {folder / 'report.html'}"]
     )
 
 
@@ -107,7 +107,7 @@ def methods(result: Result) -> str:
         rows.append((one["name"], needs, one["error"] or one["description"]))
         if one["options"]:
             rows.append(("", "", "Options: " + " ".join(f"{key}={value}" for key, value in one["options"].items())))
-    return _table(("method", "needs", "description"), *rows)
+    return table(("method", "needs", "description"), *rows)
 
 
 def jobs(result: Result) -> str:
@@ -115,7 +115,7 @@ def jobs(result: Result) -> str:
         if progress := job["progress"]:
             left = f", {duration(progress['seconds_left'])} left" if "seconds_left" in progress else ""
             return f"{progress['stage']} {progress['fraction']:.0%}{left}"
-        return textwrap.shorten(job["error"]["message"], 70) if job["error"] else _short(job["artifact"])
+        return textwrap.shorten(job["error"]["message"], 70) if job["error"] else short(job["artifact"])
 
     rows = [
         (
@@ -128,7 +128,7 @@ def jobs(result: Result) -> str:
         )
         for job in result["jobs"]
     ]
-    return _table(("job", "kind", "state", "created (UTC)", "took", "result"), *rows) if rows else "There are no jobs."
+    return table(("job", "kind", "state", "created (UTC)", "took", "result"), *rows) if rows else "There are no jobs."
 
 
 def artifacts(result: Result) -> str:
@@ -137,5 +137,5 @@ def artifacts(result: Result) -> str:
         known |= summary.get("hub", {}) | {name: round(value, 4) for name, value in summary.get("metrics", {}).items()}
         return " ".join(f"{key}={value}" for key, value in known.items())
 
-    rows = [(_short(one["id"]), gist(one["summary"])) for one in result["artifacts"]]
-    return _table(("artifact", "summary"), *rows) if rows else "There are no artifacts."
+    rows = [(short(one["id"]), gist(one["summary"])) for one in result["artifacts"]]
+    return table(("artifact", "summary"), *rows) if rows else "There are no artifacts."

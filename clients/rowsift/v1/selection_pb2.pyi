@@ -376,7 +376,7 @@ class JoinVariantsSpec(_message.Message):
     LIMIT_FIELD_NUMBER: _builtins.int
     EXCLUDE_FIELD_NUMBER: _builtins.int
     benchmark: _builtins.str
-    """The id of the dataset of originals."""
+    """The id of the dataset of originals. Without it, the variants are only put into Rowsift's layout and audited."""
     variants: _builtins.str
     """The id of the dataset of variants."""
     limit: _builtins.int
@@ -388,17 +388,22 @@ class JoinVariantsSpec(_message.Message):
     def __init__(
         self,
         *,
-        benchmark: _builtins.str = ...,
+        benchmark: _builtins.str | None = ...,
         variants: _builtins.str = ...,
         limit: _builtins.int | None = ...,
         exclude: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "limit", b"limit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_benchmark", b"_benchmark", "_limit", b"_limit", "benchmark", b"benchmark", "limit", b"limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_limit", b"_limit", "benchmark", b"benchmark", "exclude", b"exclude", "limit", b"limit", "variants", b"variants"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_benchmark", b"_benchmark", "_limit", b"_limit", "benchmark", b"benchmark", "exclude", b"exclude", "limit", b"limit", "variants", b"variants"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__benchmark: _TypeAlias = _typing.Literal["benchmark"]  # noqa: Y015
+    _WhichOneofArgType__benchmark: _TypeAlias = _typing.Literal["_benchmark", b"_benchmark"]  # noqa: Y015
     _WhichOneofReturnType__limit: _TypeAlias = _typing.Literal["limit"]  # noqa: Y015
     _WhichOneofArgType__limit: _TypeAlias = _typing.Literal["_limit", b"_limit"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__benchmark) -> _WhichOneofReturnType__benchmark | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__limit) -> _WhichOneofReturnType__limit | None: ...
 
 Global___JoinVariantsSpec: _TypeAlias = JoinVariantsSpec  # noqa: Y015

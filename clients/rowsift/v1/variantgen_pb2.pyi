@@ -137,8 +137,11 @@ class AugmentRequest(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     EXECUTION_FIELD_NUMBER: _builtins.int
     SALT_FIELD_NUMBER: _builtins.int
+    VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
     salt: _builtins.str
     """Any text; a new value makes a new job."""
+    validate_only: _builtins.bool
+    """Check the settings and the back end, and start nothing. The models are not needed yet."""
     @_builtins.property
     def spec(self) -> Global___AugmentSpec:
         """What to write."""
@@ -153,10 +156,11 @@ class AugmentRequest(_message.Message):
         spec: Global___AugmentSpec | None = ...,
         execution: _common_pb2.Execution | None = ...,
         salt: _builtins.str = ...,
+        validate_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "salt", b"salt", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "salt", b"salt", "spec", b"spec", "validate_only", b"validate_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -171,7 +175,7 @@ class AugmentResponse(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def job(self) -> _jobs_pb2.Job:
-        """Its artifact is a "dataset"."""
+        """Its artifact is a "dataset". Unset for validate_only."""
 
     def __init__(
         self,

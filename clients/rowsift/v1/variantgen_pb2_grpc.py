@@ -52,7 +52,7 @@ class VariantGenServiceServicer(object):
     """
 
     def Augment(self, request, context):
-        """Starts a job that makes a "dataset" of variants, with every attempt in a further file, "attempts.parquet". Its
+        """Starts a job that makes a "dataset" of variants, with the other attempts in a further file, "rejected.parquet". Its
         summary has each type's outcomes and shortfall, pass rates, token costs and a shortcut audit. Accepted variants
         are stored round by round, so the same request resumes it. Safe to retry.
 

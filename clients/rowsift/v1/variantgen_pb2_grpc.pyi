@@ -34,7 +34,7 @@ class VariantGenServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> VariantGenServiceAsyncStub: ...
     Augment: _grpc.UnaryUnaryMultiCallable[_variantgen_pb2.AugmentRequest, _variantgen_pb2.AugmentResponse]
-    """Starts a job that makes a "dataset" of variants, with every attempt in a further file, "attempts.parquet". Its
+    """Starts a job that makes a "dataset" of variants, with the other attempts in a further file, "rejected.parquet". Its
     summary has each type's outcomes and shortfall, pass rates, token costs and a shortcut audit. Accepted variants
     are stored round by round, so the same request resumes it. Safe to retry.
 
@@ -50,7 +50,7 @@ class VariantGenServiceAsyncStub(VariantGenServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Augment: _aio.UnaryUnaryMultiCallable[_variantgen_pb2.AugmentRequest, _variantgen_pb2.AugmentResponse]  # type: ignore[assignment]
-    """Starts a job that makes a "dataset" of variants, with every attempt in a further file, "attempts.parquet". Its
+    """Starts a job that makes a "dataset" of variants, with the other attempts in a further file, "rejected.parquet". Its
     summary has each type's outcomes and shortfall, pass rates, token costs and a shortcut audit. Accepted variants
     are stored round by round, so the same request resumes it. Safe to retry.
 
@@ -69,7 +69,7 @@ class VariantGenServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _variantgen_pb2.AugmentRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_variantgen_pb2.AugmentResponse, _abc.Awaitable[_variantgen_pb2.AugmentResponse]]:
-        """Starts a job that makes a "dataset" of variants, with every attempt in a further file, "attempts.parquet". Its
+        """Starts a job that makes a "dataset" of variants, with the other attempts in a further file, "rejected.parquet". Its
         summary has each type's outcomes and shortfall, pass rates, token costs and a shortcut audit. Accepted variants
         are stored round by round, so the same request resumes it. Safe to retry.
 

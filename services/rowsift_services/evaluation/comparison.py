@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 from pydantic import field_validator
 
 from rowsift.errors import InputError
+from rowsift_services.data.intervals import Estimate
 from rowsift_services.evaluation import statistics
 from rowsift_services.evaluation.items import ITEMS
-from rowsift_services.data.intervals import Estimate
 from rowsift_services.evaluation.statistics import Marks
 from rowsift_services.runtime.tasks import Spec, Task
 

@@ -8,6 +8,7 @@ import grpc
 from rowsift.v1 import evaluation_pb2 as pb
 from rowsift.v1 import evaluation_pb2_grpc
 from rowsift_services.evaluation.comparison import Compare, CompareSpec
+from rowsift_services.evaluation.robustness import MeasureRobustness, RobustnessSpec
 from rowsift_services.evaluation.tasks import Evaluate, EvaluateSpec, ImportTask, TaskSpec
 from rowsift_services.modeling.settings import ENCODER_VERSION
 from rowsift_services.runtime import manifests, rpc
@@ -39,6 +40,13 @@ class Evaluation(evaluation_pb2_grpc.EvaluationServiceServicer):
     def ImportTask(self, request: pb.ImportTaskRequest, context: object) -> pb.ImportTaskResponse:
         job = self._runner.submit(ImportTask, rpc.parse(TaskSpec, request), _VERSIONS, salt=uuid.uuid4().hex)
         return pb.ImportTaskResponse(job=rpc.job_message(self._runner, job))
+
+    def MeasureRobustness(self, request: pb.MeasureRobustnessRequest, context: object) -> pb.MeasureRobustnessResponse:
+        spec = rpc.parse(RobustnessSpec, request.spec)
+        for one in spec.models:
+            one.originals = rpc.resolve(self._store, one.originals, "result")
+            one.variants = [rpc.resolve(self._store, result, "result") for result in one.variants]
+        return pb.MeasureRobustnessResponse(job=rpc.start(self._runner, MeasureRobustness, spec, _VERSIONS, request))
 
 
 def mount(server: grpc.Server, runner: Runner) -> list[str]:

@@ -47,7 +47,9 @@ def _run_in_process(task: Task[Any], stage: int, shard: int) -> None:
     arguments = map(str, (kind, task.store.root, task.job.id, task.attempt, stage, shard))
     # The error comes back through a pipe, because a full disk cannot be reported through the store.
     command = [sys.executable, "-P", "-m", __name__, *arguments]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=_KEEP_MEMORY | os.environ) as child:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=_KEEP_MEMORY | os.environ
+    ) as child:
         _children.add(child)
         assert child.stdout
         reason, _, message = child.stdout.read().decode(errors="replace").rpartition("\0")[2].partition(" ")

@@ -1,13 +1,8 @@
 """Finds methods by their entry points, and checks their options."""
 
 import dataclasses
-import hashlib
 import inspect
-import sys
 from collections.abc import Mapping
-from functools import cache
-from importlib.metadata import entry_points
-from pathlib import Path
 from typing import Any
 
 from rowsift.errors import InputError

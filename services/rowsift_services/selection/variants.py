@@ -79,7 +79,7 @@ class Split(_VariantTask[SplitSpec]):
 
 
 class JoinSpec(_Excluding):
-    benchmark: str
+    benchmark: str | None = None
     variants: str
     limit: int | None = Field(default=None, ge=1)
 
@@ -89,32 +89,42 @@ class Join(_VariantTask[JoinSpec]):
     spec_type = JoinSpec
 
     def finish(self) -> str:
-        if "task" in self.input(self.spec.benchmark, "dataset").summary:
-            raise InputError("An lm-eval task has its own prompts, which variants cannot share. Give the items' file.")
-        finder = _Finder(self._read(self.spec.benchmark))
-        given = self._without_excluded(self._read(self.spec.variants))
-        found = [finder.find(one) for one in given]
+        spec, finder = self.spec, None
+        if spec.benchmark:
+            if "task" in self.input(spec.benchmark, "dataset").summary:
+                raise InputError(
+                    "An lm-eval task has its own prompts, which variants cannot share. Give the items' file."
+                )
+            finder = _Finder(self._read(spec.benchmark))
+        given = self._without_excluded(self._read(spec.variants))
+        found = [_unwanted(one) or (finder.find(one) if finder else None) for one in given]
         reasons = [one if isinstance(one, str) else None for one in found]
         if given and all(reasons):
             raise InputError(
-                f"No variant can be used. At {given[0].place}, {reasons[0]}. Give the benchmark that they were made from."
+                f"No variant can be used. At {given[0].place}, {reasons[0]}. Give variants, and the benchmark that they "
+                "were made from."
             )
         for sentence in tables.describe_skipped([one.place for one in given], reasons, "variants", "are left out"):
             self.job.add_notice(sentence)
-        joined = [
-            (
-                replace(one, original=source.item, frame=source.frame, group=source.group, labels={}),
-                {"original_row": source.position},
-            )
-            for one, source in zip(given, found, strict=True)
-            if isinstance(source, Variant) and (self.spec.limit is None or source.position < self.spec.limit)
-        ]
+        joined: list[tuple[Variant, dict[str, Any]]] = []
+        for one, source in zip(given, found, strict=True):
+            if source is None:
+                joined.append((replace(one, labels={}), {}))
+            elif isinstance(source, Variant) and (spec.limit is None or source.position < spec.limit):
+                tied = replace(one, original=source.item, frame=source.frame, group=source.group, labels={})
+                joined.append((tied, {"original_row": source.position}))
         if not joined:
             raise InputError("--limit and --exclude leave no original that has a variant. Loosen them.")
         audited = audit.audit([one for one, _ in joined])
         for sentence in audit.describe(audited):
             self.job.add_notice(sentence)
         return self._publish(joined, audit=audited)
+
+
+def _unwanted(one: Variant) -> str | None:
+    if one.type == catalog.ORIGINAL:
+        return "it has neither original_id nor original_context"
+    return "it is marked as not valid" if one.labels.get("valid") is False else None
 
 
 class _Finder:
@@ -127,11 +137,7 @@ class _Finder:
             self._by_text[text.plain(one.item.context), text.plain(one.item.answer)].append(one)
 
     def find(self, one: Variant) -> Variant | str:
-        """A variant's original, or why it is not to be scored."""
-        if one.type == catalog.ORIGINAL:
-            return "it has neither original_id nor original_context"
-        if one.labels.get("valid") is False:
-            return "it is marked as not valid"
+        """A variant's original, or why it has none."""
         by_id = self._by_id.get(records.key(one.original_id))
         if one.original is None:
             return by_id or "the benchmark has no original with its id"

@@ -2,16 +2,16 @@
 
 import grpc
 
+from rowsift.errors import InputError
 from rowsift.v1 import training_pb2 as pb
 from rowsift.v1 import training_pb2_grpc
 from rowsift_services.modeling.settings import ENCODER_VERSION
-from rowsift.errors import InputError
 from rowsift_services.runtime import manifests, rpc
+from rowsift_services.runtime.runner import Runner
 from rowsift_services.training.sage.task import TrainVariantModel, VariantModelSpec
+from rowsift_services.training.task import Train, TrainSpec
 from rowsift_services.variants import catalog, verdicts
 from rowsift_services.variants.prompts import Card
-from rowsift_services.runtime.runner import Runner
-from rowsift_services.training.task import Train, TrainSpec
 
 # Raise "trainer" with any change to the weights that a spec gives.
 _VERSIONS = {"trainer": "1", "encoder": ENCODER_VERSION}

@@ -43,7 +43,9 @@ class VariantQual(variantqual_pb2_grpc.VariantQualServiceServicer):
     def MakeExamples(self, request: pb.MakeExamplesRequest, context: object) -> pb.MakeExamplesResponse:
         spec = rpc.parse(tasks.ExamplesSpec, request.spec)
         spec.dataset = rpc.resolve(self._store, spec.dataset, "dataset")
-        return pb.MakeExamplesResponse(job=rpc.start(self._runner, tasks.MakeExamples, spec, catalog.versions(), request))
+        return pb.MakeExamplesResponse(
+            job=rpc.start(self._runner, tasks.MakeExamples, spec, catalog.versions(), request)
+        )
 
 
 def _item(message: pb.Item) -> Item:

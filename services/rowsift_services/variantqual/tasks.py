@@ -70,7 +70,9 @@ class VerifyDataset(Task[VerifySpec]):
         alone = [Verdict(**one) for record in self.records(0) for one in json.loads(record)]
         final = [Verdict(0.0, fault=one.fault) if one.fault else one for one in alone]
         lines = {one.position: _line(one, verdict, threshold) for one, verdict in zip(rows, final, strict=True)}
-        lines |= {one.position: {"row": one.position, "reason": one.reason} for one in self._found if isinstance(one, Unread)}
+        lines |= {
+            one.position: {"row": one.position, "reason": one.reason} for one in self._found if isinstance(one, Unread)
+        }
         pq.write_table(pa.Table.from_pylist([lines[row] for row in sorted(lines)], _SCHEMA), self.scratch / _VERDICTS)
         self._add_notices(rows, final)
         summary: dict[str, Any] = {
@@ -93,7 +95,10 @@ class VerifyDataset(Task[VerifySpec]):
 
     def _add_notices(self, rows: list[Variant], verdicts: list[Verdict]) -> None:
         places = [one.place for one in rows]
-        bare = ["it does not hold its original" if one.type != catalog.ORIGINAL and not one.original else None for one in rows]
+        bare = [
+            "it does not hold its original" if one.type != catalog.ORIGINAL and not one.original else None
+            for one in rows
+        ]
         for sentence in (
             *judging.notices(self.store, self.spec.verifier, _asking(rows)),
             *tables.describe_skipped(places, [one.no_verdict for one in verdicts], "rows", "have no verdict"),
@@ -158,7 +163,9 @@ class MakeExamples(Task[ExamplesSpec]):
             self.report()
             made.append(one)
         if not made:
-            raise InputError("No row is a sound variant with its original. `rowsift verify` says what is wrong with each.")
+            raise InputError(
+                "No row is a sound variant with its original. `rowsift verify` says what is wrong with each."
+            )
         pairs = [made[start : start + 2] for start in range(0, len(made), 2)]
         Random(self.spec.seed).shuffle(pairs)
         records.write(self.scratch / tables.ROWS, ((one, {}) for pair in pairs for one in pair))

@@ -48,7 +48,9 @@ class Verifier:
         """What the model reads, and the labels that it answers in each row."""
         name = one.type if one.original else catalog.ORIGINAL
         if name in self.card.types:
-            return [(_row(*prompts.readouts(self._tokenizer, prompts.to_judge(name, one.original, one.variant))), LABELS)]
+            return [
+                (_row(*prompts.readouts(self._tokenizer, prompts.to_judge(name, one.original, one.variant))), LABELS)
+            ]
         labels = _criteria(one) if explicit else LABELS[-1:]
         asked = (prompts.to_ask(name, one.original, one.variant, label).tokens(self._tokenizer) for label in labels)
         return [(_row(ids, [len(ids) - 1]), [label]) for ids, label in zip(asked, labels, strict=True)]

@@ -30,7 +30,9 @@ def fault(name: str, original: Item | None, variant: Item) -> str | None:
     new = [choice for choice in variant.choices if choice not in original.choices and not text.abstains(choice)]
     if any(map(text.refers_to_others, new)):
         return "a new choice refers to other choices"
-    if variant.choices != original.choices and any(map(text.refers_to_others, set(variant.choices) & set(original.choices))):
+    if variant.choices != original.choices and any(
+        map(text.refers_to_others, set(variant.choices) & set(original.choices))
+    ):
         return "a choice refers to other choices, and they have changed"
     if any(_nearly_same(one, other) for one in new for other in variant.choices if other != one):
         return "two choices are nearly the same"

@@ -100,12 +100,16 @@ class _Spoiler:
         """Assembled on the right original, from what was written for another: a generator that strays."""
         if not (found := target(one)) or not found[1]:
             return None
-        theirs = (other[1] for other in map(target, self._strangers(one)) if other and other[1].keys() == found[1].keys())
+        theirs = (
+            other[1] for other in map(target, self._strangers(one)) if other and other[1].keys() == found[1].keys()
+        )
         written = next(theirs, None)
-        return written and self._assembled(one, {**found[0].given, **written}).item or None
+        return (written and self._assembled(one, {**found[0].given, **written}).item) or None
 
     def _moved_label(self, one: Variant) -> Item | None:
-        return replace(one.item, label=self.random.choice([n for n in range(len(one.item.choices)) if n != one.item.label]))
+        return replace(
+            one.item, label=self.random.choice([n for n in range(len(one.item.choices)) if n != one.item.label])
+        )
 
     def _second_answer(self, one: Variant) -> Item | None:
         item = one.item

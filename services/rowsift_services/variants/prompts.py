@@ -136,14 +136,18 @@ def to_judge(name: str, original: Item | None, variant: Item) -> Prompt:
     shown = f"{variant.context}\nAnswer: {variant.answer}" + "".join(
         f"\nWrong: {choice}" for choice in sorted(variant.distractors)
     )
-    return Prompt(name, f"Original: {original.context}\nAnswer: {original.answer}\nVariant: {shown}" if original else shown)
+    return Prompt(
+        name, f"Original: {original.context}\nAnswer: {original.answer}\nVariant: {shown}" if original else shown
+    )
 
 
 def to_ask(name: str, original: Item | None, variant: Item, label: str) -> Prompt:
     """For any other verifier: one of LABELS as a question, with the type's definition."""
     rubric = [question for key, question in _RUBRIC.items() if original or key != CRITERIA[0]]
     question = _RUBRIC[label] if label != LABELS[-1] else f"{' '.join(rubric)} Is the answer to all of these yes?"
-    kind = f" The variant's type is {name}. {catalog.definition(name) if catalog.find(name) else ''}" if original else ""
+    kind = (
+        f" The variant's type is {name}. {catalog.definition(name) if catalog.find(name) else ''}" if original else ""
+    )
     return Prompt(
         f"You check test questions.{kind}".strip(),
         f"{to_judge(name, original, variant).user}\n\n{question} Reply {YES} or {NO}.",

@@ -134,7 +134,9 @@ def write(path: Path, variants: Iterable[tuple[Variant, Mapping[str, Any]]]) -> 
     def lines() -> Iterator[dict[str, Any]]:
         for position, (one, more) in enumerate(variants):
             record = {**one.record(), **more}
-            yield tables.line(position, one.place or f"row {position}", one.group, record, dumps(record), one.question())
+            yield tables.line(
+                position, one.place or f"row {position}", one.group, record, dumps(record), one.question()
+            )
 
     tables.write(path, lines())
 

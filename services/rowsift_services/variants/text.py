@@ -13,7 +13,9 @@ _ENDED = re.compile(r"[.!?。！？][\"')”]?$")
 _CLOSE = 0.6
 
 _NONE_OF_THESE = {"en": "None of the above options are suitable.", "zh": "以上选项都不合适。"}
-_ABSTAINS = re.compile(r"\W*(none of (the above|these)( \w+)? options (are|is) suitable|以上\w{0,2}选项都不合适)\W*", re.I)
+_ABSTAINS = re.compile(
+    r"\W*(none of (the above|these)( \w+)? options (are|is) suitable|以上\w{0,2}选项都不合适)\W*", re.I
+)
 _LABEL = r"\(?[a-e]\)?"
 _REFERS = re.compile(
     r"\b(all|none|both|neither|either|any|each|one|two) of (the (above|below|preceding|foregoing|(other )?"

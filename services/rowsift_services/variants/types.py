@@ -245,7 +245,9 @@ class Negation(VariantType):
         head, tail = head_and_tail(original)
         choices = [random.choice(original.distractors), original.answer, *_values("likely", texts)]
         if original.asks:
-            context = join(original, head, say(original, "Which of these is NOT a right answer?", "哪一项不是正确答案？"))
+            context = join(
+                original, head, say(original, "Which of these is NOT a right answer?", "哪一项不是正确答案？")
+            )
         elif original.language == "zh":
             context = f"{head}{tail}不会"
         elif tail:
@@ -259,7 +261,10 @@ class Negation(VariantType):
         before = tuple(map(text.base_form, original.choices))
         if text.nearest(text.base_form(variant.answer), before) == original.label:
             return "the answer is unchanged"
-        negations = [len(re.findall(r"\bnot\b|n't|\b(?:un|least )likely|\bnever|不", one.context, re.I)) for one in (original, variant)]
+        negations = [
+            len(re.findall(r"\bnot\b|n't|\b(?:un|least )likely|\bnever|不", one.context, re.I))
+            for one in (original, variant)
+        ]
         if negations[1] <= negations[0]:
             return "the stem is not negated"
         wrong = {plain(one) for place, one in enumerate(before) if place != original.label}

@@ -87,7 +87,9 @@ class RemoteVerifier:
         self._to.close()
 
     def _ask(self, candidates: Sequence[Candidate]) -> list[Verdict]:
-        request = pb.VerifyRequest(verifier=self._verifier, candidates=[pb.Candidate(**asdict(one)) for one in candidates])
+        request = pb.VerifyRequest(
+            verifier=self._verifier, candidates=[pb.Candidate(**asdict(one)) for one in candidates]
+        )
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while True:
             self._waiting()

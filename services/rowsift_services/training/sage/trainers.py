@@ -40,7 +40,9 @@ class _Supervised(SFTTrainer):  # type: ignore[misc]
 class Run(TrainerCallback):  # type: ignore[misc]
     """One stage's training. A resumed run is a new TRL trainer over the rows that are left."""
 
-    def __init__(self, network: Any, tokenizer: Any, settings: Settings, folder: Path, batch_tokens: int | None) -> None:
+    def __init__(
+        self, network: Any, tokenizer: Any, settings: Settings, folder: Path, batch_tokens: int | None
+    ) -> None:
         self.history: list[dict[str, float | None]] = []
         self.steps = 0
         self.saved: dict[str, Tensor] = {}

@@ -1,0 +1,20 @@
+"""What every report is rendered with."""
+
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from rowsift._terminal import printable
+
+
+def render(name: str, *values: dict[str, Any], **more: Any) -> str:
+    pages = Environment(
+        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    pages.filters |= {
+        "number": "{:,}".format,
+        "percent": lambda share: f"{100 * share:.1f}",
+        "points": lambda share: f"{100 * share:+.1f}",
+        "printable": printable,
+    }
+    return pages.get_template(f"{name}.html.jinja").render(*values, **more)

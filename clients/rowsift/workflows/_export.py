@@ -1,0 +1,156 @@
+"""Variants for use elsewhere: as records, as an lm-eval task, or as a sheet for people to review."""
+
+import csv
+import io
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from rowsift import _outputs
+from rowsift._places import StrPath, expanded
+from rowsift._records import dumps
+from rowsift._variant_steps import Names, VariantSteps, listed
+from rowsift.errors import InputError
+
+Record = dict[str, Any]
+
+_FORMS = ("records", "lm-eval", "review")
+_LOADER = '''"""Reads the items from beside this file, so that the folder can be moved."""
+
+import json
+from pathlib import Path
+
+import datasets
+
+
+def load(file, **_):
+    with Path(__file__).with_name(file).open(encoding="utf-8") as lines:
+        return datasets.DatasetDict(test=datasets.Dataset.from_list([json.loads(line) for line in lines]))
+'''
+_METRICS = ("acc", "acc_norm")
+_ANSWERS = ("type_compliant", "label_correct", "answer_unique")
+
+
+def run(
+    steps: VariantSteps,
+    variants: Any,
+    output: StrPath,
+    *,
+    to: str,
+    benchmark: Any,
+    exclude: Names,
+    per_type: int | None,
+    seed: int,
+) -> dict[str, Any]:
+    if to not in _FORMS:
+        raise InputError(f"--to cannot be {to!r}. Choose from {', '.join(_FORMS)}.")
+    if per_type is not None and (to != "review" or per_type < 1):
+        raise InputError("--per-type draws the sample of a review sheet. Give 1 or more, with --to review.")
+    inputs, task = (variants, benchmark), re.sub(r"\W+", "_", expanded(output).resolve().name, flags=re.ASCII).lower()
+    if to == "lm-eval":
+        _outputs.check_folder(output, ("items.py", "group.yaml"), inputs)
+    else:
+        path = _outputs.check_file(output, inputs)
+        if to == "review" and path.suffix.lower() != ".csv":
+            raise InputError(f"A review sheet is a CSV file. End {path} in .csv.")
+        if to == "review" and path.exists():
+            raise InputError(f"{path} exists, and may hold someone's answers. Move it, or write somewhere else.")
+    items = None if benchmark is None else steps.dataset(benchmark, "benchmark", "PART_TEST")
+    given = steps.dataset(variants, "variants")
+    steps.check_columns()
+    joined = steps.join(benchmark=items, variants=given, exclude=listed(exclude))
+    count = joined.summary["rows"]
+    if to == "records":
+        joined.save(output)
+    elif to == "review":
+        drawn = _sample(joined.records(), per_type, Random(seed))
+        count = len(drawn)
+        _outputs.write_text(output, _sheet(drawn, {one["name"]: one["description"] for one in steps.types()}))
+    else:
+        _write_task(expanded(output), task, joined.records(), inputs)
+    found = {"rows": count, "to": to, "task": task if to == "lm-eval" else None, "audit": joined.summary["audit"]}
+    return found | {"notices": steps.notices}
+
+
+def _by_type(records: list[Record]) -> dict[str, list[Record]]:
+    groups = defaultdict(list)
+    for one in records:
+        groups[one["type"]].append(one)
+    return groups
+
+
+def _write_task(folder: Path, task: str, records: list[Record], inputs: tuple[Any, ...]) -> None:
+    """A task for each type, and a group of them whose accuracy is ARA. The originals stay outside the group."""
+
+    def item(one: Record, prefix: str = "") -> Record:
+        prompt = one.get("prompt_before", "") + one[f"{prefix}context"] + one.get("prompt_after", "")
+        return {"prompt": prompt, "choices": one[f"{prefix}choices"], "label": one[f"{prefix}label"]}
+
+    parts: dict[str, list[Record]] = defaultdict(list)
+    for one in records:
+        parts[f"{task}_" + re.sub(r"\W+", "_", one["type"]).lower()].append(item(one))
+    aggregates = [{"metric": name, "aggregation": "mean", "weight_by_size": True} for name in _METRICS]
+    files = {"items.py": _LOADER, "group.yaml": _yaml(group=task, task=list(parts), aggregate_metric_list=aggregates)}
+    if originals := {dumps(item(one, "original_")) for one in records if "original_context" in one}:
+        parts[f"{task}_originals"] = [json.loads(line) for line in sorted(originals)]
+    for name, items in parts.items():
+        files[f"{name}.jsonl"] = "".join(f"{dumps(one)}\n" for one in items)
+        files[f"{name}.yaml"] = "custom_dataset: !function items.load\n" + _yaml(
+            task=name,
+            dataset_kwargs={"file": f"{name}.jsonl"},
+            test_split="test",
+            output_type="multiple_choice",
+            doc_to_text="prompt",
+            doc_to_choice="choices",
+            doc_to_target="label",
+            metric_list=[{"metric": one, "aggregation": "mean", "higher_is_better": True} for one in _METRICS],
+            metadata={"version": 1},
+        )
+    with _outputs.staged(_outputs.check_folder(folder, files, inputs), folder) as stage:
+        for name, text in files.items():
+            (stage / name).write_text(text, encoding="utf-8")
+
+
+def _yaml(**values: Any) -> str:
+    """Any JSON value is YAML too."""
+    return "".join(f"{key}: {dumps(value)}\n" for key, value in values.items())
+
+
+def _sample(records: list[Record], per_type: int | None, random: Random) -> list[Record]:
+    """In a random order, which does not give away what the verifier made of a row."""
+    return [
+        one
+        for group in _by_type(records).values()
+        for one in random.sample(group, min(len(group), per_type or len(group)))
+    ]
+
+
+def _sheet(records: list[Record], definitions: Mapping[str, str]) -> str:
+    """The last column is what is read back, so a spreadsheet may do what it likes with the text before it."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    shown = ("type", "definition", "original", "original_answer", "variant", "marked_answer", "other_choices")
+    writer.writerow([*shown, *_ANSWERS, "notes", "variant_json"])
+    for one in records:
+        choices, label = one["choices"], one["label"]
+        cells = (
+            one["type"],
+            definitions.get(one["type"], ""),
+            one.get("original_context", ""),
+            one["original_choices"][one["original_label"]] if "original_context" in one else "",
+            one["context"],
+            choices[label],
+            "\n".join(f"• {choice}" for place, choice in enumerate(choices) if place != label),
+        )
+        writer.writerow([*map(_as_text, cells), *[""] * (len(_ANSWERS) + 1), dumps(one)])
+    # Excel takes a file without the mark for another encoding.
+    return f"\ufeff{text.getvalue()}"
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a formula, and would turn an order such as 2-3-1 into a date."""
+    return f"'{cell}" if re.match(r"\s*[-+=@]|[\d\W]+$", cell) else cell

@@ -1,0 +1,212 @@
+"""Trains SAGE's verifier and generator, and measures both on questions that neither has seen."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from rowsift import _outputs
+from rowsift._artifact import Artifact, check_model_folder
+from rowsift._places import StrPath
+from rowsift._sources import model_inputs
+from rowsift._variant_steps import Names, VariantSteps, judged_by, listed
+from rowsift.errors import InputError
+from rowsift.workflows._findings import name_of
+
+STAGES = ("verifier", "generator", "grpo")
+_FOLDERS = ("verifier", "generator", "generator-sft")
+_RATES = ("attempts", "outcomes", "structural_rate", "pass_rate", "reward")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: str
+    settings: Mapping[str, Mapping[str, Any]]
+    # How many held-out originals each generator is measured on.
+    limit: int
+
+
+RECIPES = {
+    "cpu": Recipe(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        {
+            "verifier": {"rows": 2800, "batch_size": 8, "learning_rate": 5e-4},
+            "generator": {"rows": 1800, "batch_size": 8, "learning_rate": 1e-3},
+            "grpo": {"rows": 120, "batch_size": 4, "learning_rate": 1e-4, "samples": 4, "kl": 0.04},
+        },
+        24,
+    ),
+    # The model, the row counts, the 8 samples and the use of a KL penalty are the paper's. It gives nothing else.
+    "paper": Recipe(
+        "Qwen/Qwen3-0.6B",
+        {
+            "verifier": {"rows": 10_000, "epochs": 2, "batch_size": 32, "learning_rate": 2e-4},
+            "generator": {"rows": 5000, "epochs": 2, "batch_size": 32, "learning_rate": 2e-4},
+            "grpo": {"rows": 5000, "batch_size": 8, "learning_rate": 1e-5, "samples": 8, "kl": 0.04, "colocate": True},
+        },
+        200,
+    ),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    variants: Any
+    labels: Any
+    recipe: str
+    model: Any
+    verifier: Any
+    stages: Names
+    options: Mapping[str, Any]
+    held_out: float
+    exclude: Names
+    limit: int | None
+    seed: int
+    aggregation: str | None
+    backend: str | None
+    precision: str
+
+
+def run(steps: VariantSteps, plan: Plan, output: StrPath | None) -> dict[str, Any]:
+    if plan.recipe not in RECIPES:
+        raise InputError(f"There is no recipe {plan.recipe!r}. Choose from {', '.join(RECIPES)}.")
+    settings, folder = _settings(plan), None
+    if output is not None:
+        inputs = (plan.variants, plan.labels, *model_inputs(plan.model))
+        folder = _outputs.check_folder(output, ("summary.json",), inputs)
+        for name in _FOLDERS:
+            check_model_folder(folder / name, inputs)
+    summary = _Training(steps, plan, settings, folder).carry_out()
+    if folder:
+        with _outputs.staged(folder, folder) as stage:
+            (stage / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
+    return summary
+
+
+def _settings(plan: Plan) -> dict[str, dict[str, Any]]:
+    """Of each stage that is to run."""
+    wanted = listed(plan.stages) or [one for one in STAGES if one != "verifier" or plan.verifier is None]
+    if unknown := [one for one in wanted if one not in STAGES]:
+        raise InputError(f"There is no stage {unknown[0]!r}. Choose from {', '.join(STAGES)}.")
+    if "verifier" in wanted and plan.verifier is not None:
+        raise InputError("--verifier is a finished verifier, and --stages asks to train one. Give one of the two.")
+    if "verifier" not in wanted and plan.labels is not None:
+        raise InputError("--labels train the verifier, and that stage does not run. Add it, or leave them out.")
+    if "grpo" in wanted and "verifier" not in wanted and plan.verifier is None:
+        raise InputError("GRPO needs a verifier for its reward. Add that stage, or give one in --verifier.")
+    settings = {one: {**RECIPES[plan.recipe].settings[one], "seed": plan.seed} for one in STAGES if one in wanted}
+    for key, value in plan.options.items():
+        stage, _, name = key.partition(".")
+        if not name or stage not in settings:
+            raise InputError(f"--option cannot set {key!r}. Write STAGE.KEY, with one of {', '.join(settings)}.")
+        settings[stage][name] = value
+    if plan.backend not in (None, "vllm", "transformers"):
+        raise InputError(f"--backend {plan.backend} cannot run the trained generator. Give vllm or transformers.")
+    if plan.limit is not None and plan.limit < 0:
+        raise InputError(f"--limit cannot be {plan.limit}. Give 1 or more, or 0 to measure no generator.")
+    return settings
+
+
+class _Training:
+    def __init__(
+        self, steps: VariantSteps, plan: Plan, settings: dict[str, dict[str, Any]], folder: Path | None
+    ) -> None:
+        self._steps, self._plan, self._settings, self._folder = steps, plan, settings, folder
+        self._variants = steps.dataset(plan.variants, "variants")
+        self._labels = None if plan.labels is None else steps.dataset(plan.labels, "labels")
+        steps.check_columns()
+        self._source = RECIPES[plan.recipe].model if plan.model is None else plan.model
+        self._base = steps.model(self._source)
+        self._verifier = None if plan.verifier is None else steps.model(plan.verifier)
+        self._stages: dict[str, dict[str, Any]] = {}
+
+    def carry_out(self) -> dict[str, Any]:
+        """Whatever can fail in seconds comes before whatever takes hours."""
+        plan, base = self._plan, self._base
+        taught, originals = (self._part(self._variants, part) for part in ("train", "held_out_originals"))
+        for stage, settings in self._settings.items():
+            self._steps.check_stage(settings, stage=stage, data=taught, model=base, precision=plan.precision)
+        self._steps.check_augment(benchmark=originals, backend=plan.backend, verifier=self._judge(base))
+        accuracy = None
+        if "verifier" in self._settings:
+            examples, unseen = (self._examples(part) for part in ("train", "held_out"))
+            self._verifier = self._train("verifier", "Training the verifier", "verifier", data=examples, model=base)
+            verdicts = self._steps.verify("Measuring the verifier", dataset=unseen, verifier=self._judge())
+            accuracy = {name: verdicts.summary[name] for name in ("accuracy", "model_accuracy", "no_verdict")}
+            accuracy |= {"labels": "given" if self._labels else "synthesised", "artifact": verdicts.id}
+        generators = {"untrained": base}
+        if "generator" in self._settings:
+            name = "generator-sft" if "grpo" in self._settings else "generator"
+            generators["sft"] = self._train("generator", "Training the generator", name, data=taught, model=base)
+        if "grpo" in self._settings:
+            start = {"data": taught, "model": generators.get("sft", base), "verifier": self._judge()}
+            name = "sft+grpo" if "sft" in generators else "grpo"
+            generators[name] = self._train("grpo", "Reinforcing the generator", "generator", **start)
+        limit = RECIPES[plan.recipe].limit if plan.limit is None else plan.limit
+        measured = self._verifier and limit and len(generators) > 1
+        return {
+            "format_version": 1,
+            "rowsift": version("rowsift"),
+            "recipe": plan.recipe,
+            "model": name_of(self._source),
+            "originals": {"train": taught.summary["originals"], "held_out": originals.summary["originals"]},
+            "stages": self._stages,
+            "verifier": accuracy,
+            "generators": [self._rates(*one, originals, limit) for one in generators.items() if measured],
+            "notices": self._steps.notices,
+        }
+
+    def _part(self, rows: Artifact, part: str) -> Artifact:
+        """An original's side follows from its text, so the labels and the variants agree on it."""
+        plan = self._plan
+        return self._steps.split(rows, part, held_out=plan.held_out, seed=plan.seed, exclude=listed(plan.exclude))
+
+    def _examples(self, part: str) -> Artifact:
+        if self._labels:
+            return self._part(self._labels, part)
+        return self._steps.examples(self._part(self._variants, part), self._plan.seed)
+
+    def _judge(self, model: Artifact | None = None) -> Any:
+        chosen = model or self._verifier
+        return chosen and judged_by(chosen, self._plan.aggregation, self._plan.precision)
+
+    def _train(self, stage: str, label: str, folder: str, **spec: Any) -> Artifact:
+        model = self._steps.train_stage(
+            label, self._settings[stage], stage=stage, precision=self._plan.precision, **spec
+        )
+        figures = {key: value for key, value in model.summary.items() if key not in ("base", "role")}
+        self._stages[stage] = figures | {
+            "artifact": model.id,
+            "folder": folder,
+            "seconds": model.seconds,
+            "settings": model.spec["settings"],
+        }
+        if self._folder:
+            model.save(self._folder / folder)
+        return model
+
+    def _rates(self, name: str, generator: Artifact, originals: Artifact, limit: int) -> dict[str, Any]:
+        """One attempt at each type for each original. Shortfalls are the point here, and no cause for a notice."""
+        plan = self._plan
+        types = self._stages["generator" if "generator" in self._stages else "grpo"]["types"]
+        with self._steps.quiet():
+            built = self._steps.augment(
+                f"Measuring the {name} generator",
+                benchmark=originals,
+                types=list(types),
+                attempts=1,
+                limit=limit,
+                generator=generator,
+                verifier=self._judge(),
+                backend=plan.backend,
+                seed=plan.seed,
+                precision=plan.precision,
+            )
+        return {
+            "name": name,
+            "artifact": built.id,
+            **{key: built.summary[key] for key in ("originals", *_RATES)},
+            "types": {kind: {key: one[key] for key in _RATES} for kind, one in built.summary["types"].items()},
+        }

@@ -1,0 +1,135 @@
+"""Which back ends this server has, from its environment, and how one is opened."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from rowsift.errors import InputError, PreconditionError, UnavailableError
+from rowsift_services.runtime import device, models
+from rowsift_services.runtime.manifests import Artifact
+from rowsift_services.variantgen import vllm
+from rowsift_services.variantgen.remote import Api, Endpoint, Failure
+from rowsift_services.variantgen.supervisor import Supervised
+from rowsift_services.variantgen.writers import Writer
+
+BUILT_IN = ("vllm", "transformers")
+
+_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_WINDOW = 4096
+_FLAGS = (
+    "--generation-config=vllm",
+    '--structured-outputs-config={"backend": "xgrammar", "disable_any_whitespace": true}',
+    # The verifier may share the device.
+    "--gpu-memory-utilization=0.6",
+)
+
+
+def resolve(name: str | None) -> str:
+    has_vllm = bool(_sidecar() or _program())
+    name = name or ("vllm" if has_vllm else "transformers")
+    if name == "vllm" and not has_vllm:
+        raise PreconditionError(
+            "There is no vLLM where the services run. Set ROWSIFT_VLLM to its program or ROWSIFT_VLLM_URL to its "
+            "address, or give --backend transformers."
+        )
+    endpoints = [found[1].lower() for one in os.environ if (found := re.fullmatch(r"ROWSIFT_ENDPOINT_(\w+)_URL", one))]
+    if name not in (*BUILT_IN, *endpoints):
+        raise InputError(
+            f"There is no back end {name!r}. Choose from {', '.join([*BUILT_IN, *sorted(endpoints)])}, or set "
+            "ROWSIFT_ENDPOINT_<NAME>_URL and ROWSIFT_ENDPOINT_<NAME>_MODEL where the services run."
+        )
+    return name
+
+
+def endpoint_model(name: str) -> str:
+    if model := os.environ.get(f"ROWSIFT_ENDPOINT_{name.upper()}_MODEL"):
+        return model
+    raise PreconditionError(f"The endpoint {name!r} has no model. Set ROWSIFT_ENDPOINT_{name.upper()}_MODEL.")
+
+
+def holds_device(name: str | None) -> bool:
+    return name == "transformers" or (name == "vllm" and not _sidecar())
+
+
+def check(name: str, generator: Artifact) -> None:
+    """Refuses at once what a sidecar cannot serve. One that is down is waited for by the job."""
+    if name == "vllm" and (api := _sidecar()):
+        with suppress(Failure):
+            vllm.check_base(api, _base_names(generator))
+
+
+def open_endpoint(name: str, notice: Callable[[str], None]) -> Writer:
+    prefix = f"ROWSIFT_ENDPOINT_{name.upper()}"
+    return Endpoint(Api(os.environ[f"{prefix}_URL"], os.environ.get(f"{prefix}_KEY")), endpoint_model(name), notice)
+
+
+def open_local(generator: Artifact, precision: str, batch_tokens: int | None) -> Writer:
+    from rowsift_services.modeling.encoding import Vocabulary
+    from rowsift_services.modeling.model import LanguageModel
+    from rowsift_services.variantgen.local import Local
+
+    folders = models.folders(generator)
+    writer = device.warm(
+        ("generator", generator.id, precision),
+        lambda: Local(LanguageModel.merged(*folders, precision), Vocabulary(*folders)),
+    )
+    writer.model.batch_tokens = batch_tokens or writer.model.default_batch_tokens
+    return writer
+
+
+def open_vllm(
+    generator: Artifact, precision: str, notice: Callable[[str], None], waiting: Callable[[], None]
+) -> Writer:
+    from rowsift_services.modeling.encoding import Vocabulary
+
+    base, adapter = models.folders(generator)
+    vocabulary = Vocabulary(base, adapter)
+    server: Api | Supervised | None = _sidecar()
+    if server is None:
+        command = _command(base, adapter, precision, min(_WINDOW, vocabulary.context or _WINDOW))
+        server = device.warm(command, lambda: Supervised(command, generator.store.root / "vllm.log"))
+    wanted = vllm.Wanted((*_base_names(generator), str(base)), generator.id, adapter)
+    writer = vllm.Vllm(server, wanted, vocabulary.tokenizer, notice)
+    try:
+        writer.make_ready(waiting)
+    except Failure as failure:
+        raise UnavailableError(
+            f"Nothing can be written, because {failure}. {failure.detail or 'Start it'}; then run the same command again."
+        ) from None
+    return writer
+
+
+def _command(base: Path, adapter: Path | None, precision: str, window: int) -> tuple[str, ...]:
+    if precision == "float64":
+        raise InputError("vLLM does not compute in float64. Give another --precision, or --backend transformers.")
+    flags = [f"--dtype={precision}", f"--max-model-len={window}", *_FLAGS]
+    if adapter:
+        rank = json.loads((adapter / "adapter_config.json").read_bytes()).get("r", 0)
+        flags += ["--enable-lora", f"--max-lora-rank={next((one for one in _RANKS if one >= rank), rank)}"]
+    return (_program() or "", "serve", str(base), *flags, *shlex.split(os.environ.get("ROWSIFT_VLLM_ARGS", "")))
+
+
+def _base_names(generator: Artifact) -> tuple[str, ...]:
+    base = models.as_base(generator)
+    if "hub" not in base:
+        return (base["artifact"],)
+    return base["hub"]["repo"], str(models.download(**base["hub"]))
+
+
+def _sidecar() -> Api | None:
+    url = os.environ.get("ROWSIFT_VLLM_URL")
+    return Api(url, os.environ.get("ROWSIFT_VLLM_KEY")) if url else None
+
+
+def _program() -> str | None:
+    """The one that ROWSIFT_VLLM names, or else the one that is installed beside Rowsift."""
+    named = os.environ.get("ROWSIFT_VLLM")
+    if named and not shutil.which(named):
+        raise PreconditionError(f"ROWSIFT_VLLM is {named!r}, which is not a program. Correct it, or unset it.")
+    return named or shutil.which("vllm", path=Path(sys.executable).parent)

@@ -1,0 +1,179 @@
+"""Writing through a server that speaks OpenAI's API: many requests at once, and bounded retries."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+
+from rowsift._wire import is_local
+from rowsift.errors import PreconditionError
+from rowsift_services.variantgen.writers import Order, Progress, Reply
+
+_RETRIES = 3
+SLOW, DEAD = "the generator's server is too slow", "the generator's server cannot be reached"
+
+
+class Failure(Exception):
+    """A request got no usable answer. The message is one of a few, so that failures can be counted by it."""
+
+    def __init__(self, reason: str, *, transient: bool, detail: str = "") -> None:
+        super().__init__(reason)
+        self.transient, self.detail = transient, detail
+
+
+def timeout() -> float:
+    given = os.environ.get("ROWSIFT_GENERATOR_TIMEOUT") or "600"
+    if not (given.replace(".", "", 1).isdecimal() and float(given) > 0):
+        raise PreconditionError(f"ROWSIFT_GENERATOR_TIMEOUT cannot be {given!r}. Set it to a number of seconds.")
+    return float(given)
+
+
+def pause(seconds: float, waiting: Callable[[], None]) -> None:
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        waiting()
+        time.sleep(min(left, 0.25))
+
+
+class Api:
+    def __init__(self, url: str, key: str | None) -> None:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise PreconditionError("The generator's address is not a URL. Set it like http://127.0.0.1:8000/v1.")
+        self._url = url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._direct, self._timeout = is_local(f"{parts.hostname}:0"), timeout()
+
+    def call(self, path: str, body: dict[str, Any] | None = None) -> requests.Response:
+        try:
+            with requests.Session() as session:
+                # A proxy has no way to this machine's loopback.
+                session.trust_env = not self._direct
+                response = session.request(
+                    "GET" if body is None else "POST",
+                    f"{self._url}/{path}",
+                    json=body,
+                    headers=self._headers,
+                    timeout=(10, self._timeout),
+                )
+        except requests.ReadTimeout:
+            raise Failure(SLOW, transient=True) from None
+        except requests.RequestException:
+            raise Failure(DEAD, transient=True) from None
+        status = response.status_code
+        if status in (401, 403):
+            raise PreconditionError("The generator's server refuses its key. Correct it where the services run.")
+        if not response.ok:
+            # A vLLM that has started again answers 404 for the adapter that it had.
+            transient = status in (404, 408, 409, 429) or status >= 500
+            raise Failure(f"the generator's server answers {status}", transient=transient, detail=response.text[:300])
+        return response
+
+
+class Remote:
+    """Subclasses say how one order is sent, and how the server is brought back."""
+
+    concurrency = 8
+
+    def __init__(self, notice: Callable[[str], None]) -> None:
+        self._notice = notice
+        # The server's own words for its latest failure.
+        self.detail = ""
+
+    def send(self, order: Order) -> Reply:
+        raise NotImplementedError
+
+    def recover(self, failures: set[str], waiting: Callable[[], None]) -> None:
+        pass
+
+    def write(self, orders: Sequence[Order], progress: Progress) -> list[Reply]:
+        replies: dict[int, Reply] = {}
+        pending = list(range(len(orders)))
+
+        def report(more: int = 0) -> None:
+            progress((len(orders) - len(pending) + more) / len(orders))
+
+        for retry in range(_RETRIES + 1):
+            sent = self._pass([orders[n] for n in pending], report)
+            replies |= {n: replace(one, retries=retry) for n, one in zip(pending, sent, strict=True)}
+            pending = [n for n in pending if replies[n].transient]
+            if not pending or retry == _RETRIES:
+                break
+            pause(2**retry, report)
+            try:
+                self.recover({replies[n].failure for n in pending}, report)
+            except Failure as failure:
+                self.detail = failure.detail or self.detail
+                break
+        return [replies[n] for n in range(len(orders))]
+
+    def _pass(self, orders: list[Order], report: Callable[[int], None]) -> list[Reply]:
+        stalled = threading.Event()
+
+        def one(order: Order) -> Reply:
+            try:
+                # After one time-out the rest wait for the next pass, or a hung server would cost one for each of them.
+                if stalled.is_set():
+                    raise Failure(SLOW, transient=True)
+                return self.send(order)
+            except Failure as failure:
+                if str(failure) == SLOW:
+                    stalled.set()
+                self.detail = failure.detail or self.detail
+                return Reply(failure=str(failure), transient=failure.transient)
+            except (requests.JSONDecodeError, LookupError, TypeError, AttributeError):
+                return Reply(failure="the generator's server does not answer as OpenAI's API does", transient=True)
+
+        pool = ThreadPoolExecutor(self.concurrency)
+        try:
+            futures = [pool.submit(one, order) for order in orders]
+            while (state := wait(futures, timeout=0.25)).not_done:
+                report(len(state.done))
+            return [future.result() for future in futures]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def reply_from(answer: dict[str, Any], text: str | None) -> Reply:
+    usage = answer.get("usage") or {}
+    return Reply(
+        str(text or ""),
+        int(usage.get("prompt_tokens") or 0),
+        int(usage.get("completion_tokens") or 0),
+        cut_off=answer["choices"][0].get("finish_reason") == "length",
+    )
+
+
+class Endpoint(Remote):
+    """Any OpenAI-compatible chat server."""
+
+    def __init__(self, api: Api, model: str, notice: Callable[[str], None]) -> None:
+        super().__init__(notice)
+        self._api, self._model, self._takes_schemas = api, model, True
+
+    def send(self, order: Order) -> Reply:
+        body: dict[str, Any] = {
+            "model": self._model,
+            "messages": order.prompt.merged(),
+            "max_tokens": order.limit,
+            "temperature": order.temperature,
+            "seed": order.seed,
+        }
+        if self._takes_schemas:
+            schema = {"name": "variant", "schema": order.schema, "strict": True}
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        try:
+            answer = self._api.call("chat/completions", body).json()
+        except Failure as failure:
+            if "response_format" not in body or not any(one in failure.detail for one in ("response_format", "schema")):
+                raise
+            self._takes_schemas = False
+            self._notice("The endpoint does not take JSON schemas, so its output is not constrained.")
+            return self.send(order)
+        return reply_from(answer, answer["choices"][0]["message"]["content"])

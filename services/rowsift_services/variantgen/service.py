@@ -1,0 +1,71 @@
+"""VariantGenService."""
+
+import grpc
+
+from rowsift.errors import InputError
+from rowsift.v1 import variantgen_pb2 as pb
+from rowsift.v1 import variantgen_pb2_grpc
+from rowsift_services.runtime import manifests, rpc
+from rowsift_services.runtime.runner import Runner
+from rowsift_services.variantgen import backends
+from rowsift_services.variantgen.task import Augment, AugmentSpec
+from rowsift_services.variants import catalog, verdicts
+from rowsift_services.variants.prompts import Card
+
+# Raise "augment" with any change to which variants are tried or kept.
+_VERSIONS = {"augment": "1", **verdicts.VERSIONS}
+
+
+class VariantGen(variantgen_pb2_grpc.VariantGenServiceServicer):
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._store = runner, runner.store
+
+    def Augment(self, request: pb.AugmentRequest, context: object) -> pb.AugmentResponse:
+        spec = rpc.parse(AugmentSpec, request.spec)
+        spec.benchmark = rpc.resolve(self._store, spec.benchmark, "dataset")
+        spec.types = catalog.ordered(spec.types)
+        if request.validate_only:
+            backends.resolve(spec.backend)
+            return pb.AugmentResponse()
+        versions = _VERSIONS | catalog.versions(spec.types)
+        if any(catalog.load(name).needs_model for name in spec.types):
+            versions |= self._resolve_models(spec)
+        else:
+            spec.generator = spec.verifier = spec.backend = None
+        return pb.AugmentResponse(job=rpc.start(self._runner, Augment, spec, versions, request))
+
+    def ListTypes(self, request: pb.ListTypesRequest, context: object) -> pb.ListTypesResponse:
+        return pb.ListTypesResponse(types=[_described(name) for name in catalog.ordered(catalog.names())])
+
+    def _resolve_models(self, spec: AugmentSpec) -> dict[str, str]:
+        """Returns what else the result depends on."""
+        if spec.verifier is None:
+            raise InputError("These types need a verifier. Give one.")
+        verifier = manifests.load(self._store, spec.verifier.model, "model")
+        Card.of(verifier, "verifier")
+        spec.verifier.model, spec.backend = verifier.id, backends.resolve(spec.backend)
+        if spec.backend not in backends.BUILT_IN:
+            if spec.generator:
+                raise InputError(f"The endpoint {spec.backend!r} has its own model. Leave out --generator.")
+            return {"endpoint": backends.endpoint_model(spec.backend)}
+        if spec.generator is None:
+            raise InputError("These types need a generator. Give one.")
+        generator = manifests.load(self._store, spec.generator, "model")
+        Card.of(generator, "generator")
+        spec.generator = generator.id
+        backends.check(spec.backend, generator)
+        return {}
+
+
+def _described(name: str) -> pb.VariantType:
+    try:
+        return pb.VariantType(
+            name=name, description=catalog.definition(name), needs_model=catalog.load(name).needs_model
+        )
+    except InputError as error:
+        return pb.VariantType(name=name, error=str(error))
+
+
+def mount(server: grpc.Server, runner: Runner) -> list[str]:
+    variantgen_pb2_grpc.add_VariantGenServiceServicer_to_server(VariantGen(runner), server)
+    return ["rowsift.v1.VariantGenService"]

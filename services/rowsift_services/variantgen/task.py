@@ -1,0 +1,163 @@
+"""The job that fills quotas of variants: one long shard, which stores each round as it ends."""
+
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from functools import cached_property
+from itertools import count
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import Field
+
+from rowsift._records import dumps
+from rowsift.errors import InputError, UnavailableError
+from rowsift_services.data import tables
+from rowsift_services.modeling.settings import Precision
+from rowsift_services.runtime import models
+from rowsift_services.runtime.tasks import Spec, Stage, Task
+from rowsift_services.variantgen import backends, figures
+from rowsift_services.variantgen.campaign import Attempt, Campaign
+from rowsift_services.variantgen.rounds import Round
+from rowsift_services.variantgen.writers import Order, Reply, Writer
+from rowsift_services.variants import audit, catalog, records
+from rowsift_services.variants.prompts import Card
+from rowsift_services.variants.verdicts import Judge, RemoteVerifier, VerifierSpec
+
+_REJECTED = "rejected.parquet"
+# A round is what a kill can lose. The first are small, so that a mistake shows early; later ones fill a GPU.
+_FIRST_ROUND, _LARGEST_ROUND = 64, 512
+
+
+class AugmentSpec(Spec):
+    benchmark: str
+    types: list[str] = list(catalog.SEVEN)
+    quota: int | None = Field(default=None, ge=1)
+    attempts: int = Field(default=5, ge=1)
+    limit: int | None = Field(default=None, ge=1)
+    generator: str | None = None
+    verifier: VerifierSpec | None = None
+    threshold: float = Field(default=0.5, ge=0, le=1)
+    backend: str | None = None
+    temperature: float = Field(default=0.7, ge=0, le=2)
+    seed: int = 0
+    precision: Precision = "auto"
+
+
+class Augment(Task[AugmentSpec]):
+    kind = "augment"
+    spec_type = AugmentSpec
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return [Stage("Writing variants", [1])]
+
+    @property
+    def uses_device(self) -> bool:
+        return backends.holds_device(self.spec.backend)
+
+    def run(self, stage: int, shard: int) -> bytes:
+        spec, campaign = self.spec, self._campaign
+        card = Card.of(self.input(spec.generator, "model"), "generator") if spec.generator else Card()
+        written = [name for name, quota in campaign.quotas.items() if quota.kind.needs_model]
+        for sentence in (
+            card.gaps("generator", written, [one.item for one in campaign.originals.values()]) if written else ()
+        ):
+            self.job.add_notice(sentence)
+        with ExitStack() as held:
+            play = Round(self._write, self._judge(held), card, spec.temperature, spec.threshold, spec.seed).play
+            for number in count(self._rounds):
+                size = min(_LARGEST_ROUND, max(_FIRST_ROUND, len(campaign.attempts) // 2))
+                if not (slots := campaign.next_round(size)):
+                    break
+                attempts = play(slots)
+                self.store.create(self._round_key(number), json.dumps([asdict(one) for one in attempts]).encode())
+                campaign.record(attempts)
+        return b""
+
+    def finish(self) -> str:
+        spec, campaign = self.spec, self._campaign
+        for model in filter(None, (spec.generator, spec.verifier and spec.verifier.model)):
+            self.input(model, "model")
+        kept = campaign.variants()
+        records.write(self.scratch / tables.ROWS, ((one, {"probability": chance}) for one, chance in kept))
+        rejected = [self._rejected(one) for one in campaign.attempts if one.outcome != "accepted"]
+        pq.write_table(pa.table({"record": pa.array(rejected, pa.large_string())}), self.scratch / _REJECTED)
+        variants = [one for one, _ in kept]
+        summary = figures.summarise(campaign, variants) | {"audit": audit.audit(variants) if variants else None}
+        for sentence in (*figures.describe(summary), *(audit.describe(summary["audit"]) if variants else ())):
+            self.job.add_notice(sentence)
+        trained = {
+            role: bool(model and Card.of(self.input(model, "model"), role).types)
+            for role, model in (("generator", spec.generator), ("verifier", spec.verifier and spec.verifier.model))
+        }
+        summary |= {"backend": spec.backend, "trained": trained if spec.verifier else None}
+        return self.publish("dataset", tables.Dataset(self.scratch / tables.ROWS).summary() | summary)
+
+    @cached_property
+    def _campaign(self) -> Campaign:
+        """With every stored round played back."""
+        spec = self.spec
+        found = records.read(tables.Dataset(self.input(spec.benchmark, "dataset").path(tables.ROWS)))[: spec.limit]
+        for sentence in records.describe_unread(found, "get no variants"):
+            self.job.add_notice(sentence)
+        originals = records.usable(found)
+        if derived := [one for one in originals if one.type != catalog.ORIGINAL]:
+            raise InputError(f"The row at {derived[0].place} is already a variant. Give the original questions.")
+        campaign = Campaign(originals, spec.types, spec.quota, spec.attempts, spec.seed)
+        for number in range(self._rounds):
+            campaign.record(map(Attempt.from_json, self.store.read_json(self._round_key(number))))
+        return campaign
+
+    @cached_property
+    def _rounds(self) -> int:
+        """How many were stored before this attempt."""
+        return len(self.store.names(self.job.key("work", "rounds")))
+
+    def _round_key(self, number: int) -> str:
+        return self.job.key("work", "rounds", number)
+
+    def _judge(self, held: ExitStack) -> Judge:
+        if not self.spec.verifier:
+            return lambda _: []
+        judge = held.enter_context(closing(RemoteVerifier(self.spec.verifier, self.job.add_notice, self.check_cancel)))
+        judge.check()
+        return judge
+
+    def _write(self, orders: Sequence[Order]) -> list[Reply]:
+        before, tried = self._campaign.done(), len(self._campaign.attempts)
+        share = min(1 - before, len(orders) * before / tried) if tried else 0
+        replies = self._writer.write(orders, lambda done: self.report(before + share * done))
+        if all(one.transient for one in replies) or (not tried and all(one.failure for one in replies)):
+            accepted = sum(one.outcome == "accepted" for one in self._campaign.attempts)
+            detail = getattr(self._writer, "detail", "")
+            raise (UnavailableError if replies[0].transient else InputError)(
+                f"None of {len(orders)} requests got a reply: {replies[0].failure}{detail and f' ({detail})'}. The "
+                f"{accepted:,} accepted variants are kept. Mend that, and run the same command to resume."
+            )
+        return replies
+
+    @cached_property
+    def _writer(self) -> Writer:
+        spec = self.spec
+        if not (spec.backend and spec.verifier):
+            raise InputError("A variant type asks the generator for text, but says that it needs no model. Mend it.")
+        if not spec.generator:
+            return backends.open_endpoint(spec.backend, self.job.add_notice)
+        from rowsift_services.modeling.model import native_precision
+
+        generator, precision = self.input(spec.generator, "model"), str(spec.precision)
+        if precision == "auto":
+            precision = self.decide("precision", lambda: native_precision(models.folders(generator)[0]))
+        if spec.backend == "transformers":
+            return backends.open_local(generator, precision, self.batch_tokens)
+        return backends.open_vllm(generator, precision, self.job.add_notice, self.check_cancel)
+
+    def _rejected(self, one: Attempt) -> str:
+        source = self._campaign.originals[one.row]
+        record = self._campaign.variant(one.row, one.type, one.item or source.item).record()
+        unbuilt = {} if one.item else dict.fromkeys(("context", "choices", "label"))
+        return dumps(
+            record | unbuilt | {name: getattr(one, name) for name in ("probability", "outcome", "reason", "reply")}
+        )
