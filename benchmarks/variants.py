@@ -1,4 +1,4 @@
-"""Accepted variants a minute: `augment`, against a loop that writes a whole JSON item and verifies it, one at a time."""
+"""Accepted variants a minute: `augment`, against a loop that writes and verifies one whole JSON item at a time."""
 
 import argparse
 import json
@@ -30,7 +30,7 @@ _FILES = {
 }
 _FIELDS = ("context", "choices", "label")
 # Whole items are long, so these hold about as many tokens as the cpu recipe's generator is trained on.
-_TRAINING_ROWS = 800
+_TRAINING_ROWS = 1100
 _SEED, _TEMPERATURE, _LIMIT = 0, 0.7, 320
 
 Item = dict[str, Any]
@@ -40,7 +40,7 @@ def _prompt(name: str, original: Item) -> list[dict[str, str]]:
     return [{"role": "system", "content": name}, {"role": "user", "content": json.dumps(original)}]
 
 
-def train_whole(client: rowsift.Client, folder: Path) -> None:
+def train_whole(client: rowsift.Client, folder: Path, precision: str) -> None:
     """The loop's model, with the generator's base, rank and rate. The store keeps it for the next run."""
     rows = [
         {
@@ -52,7 +52,8 @@ def train_whole(client: rowsift.Client, folder: Path) -> None:
         for name, file in _FILES.items()
         for row in data.read(f"hellaswag-pro/exper_robust_en/data/{file}.jsonl")
     ]
-    client.train(Random(_SEED).sample(rows, _TRAINING_ROWS), BASE, output=folder, epochs=1, learning_rate=1e-3)
+    drawn = Random(_SEED).sample(rows, _TRAINING_ROWS)
+    client.train(drawn, BASE, output=folder, epochs=1, learning_rate=1e-3, precision=precision)
 
 
 def loop(folder: Path, originals: list[Item], address: str, verifier: str) -> Iterator[str]:
@@ -85,6 +86,7 @@ def main() -> None:
     parser.add_argument("--originals", type=int, default=30, help="of which Rowsift tries each type once")
     parser.add_argument("--accepted", type=int, default=20, help="the loop ends with the original that reaches this")
     parser.add_argument("--backend", default="transformers")
+    parser.add_argument("--training-precision", default="auto", help="of the loop's model; both sides run in float32")
     arguments = parser.parse_args()
     originals = [
         {"context": row["ctx"], "choices": row["endings"], "label": int(row["label"])}
@@ -97,7 +99,7 @@ def main() -> None:
         rowsift.serve(listen="127.0.0.1:0") as server,
         rowsift.connect(server.address) as client,
     ):
-        train_whole(client, Path(folder))
+        train_whole(client, Path(folder), arguments.training_precision)
         settings = {"model": arguments.models, "backend": arguments.backend, "precision": "float32", "fresh": True}
         # Neither side is timed while it imports its libraries or loads a model.
         client.augment(originals[-1:], types="causal", attempts=1, threshold=0, **settings)

@@ -121,7 +121,7 @@ def _yaml(**values: Any) -> str:
 
 
 def _sample(records: list[Record], per_type: int | None, random: Random) -> list[Record]:
-    """In a random order, which does not give away what the verifier made of a row."""
+    """Type by type, so that a reviewer holds one definition in mind at a time."""
     return [
         one
         for group in _by_type(records).values()

@@ -36,7 +36,7 @@ def influence(values: ArrayLike, clusters: Sequence[Hashable]) -> NDArray[np.flo
 
 def share(values: ArrayLike, clusters: Sequence[Hashable]) -> Estimate:
     """The mean of values from 0 to 1: Wilson's interval, at the number of independent items that would vary as much."""
-    mean, moves = float(np.mean(values)), influence(values, clusters)
+    mean, moves = float(np.asarray(values).mean()), influence(values, clusters)
     variance = _variance(moves)
     return wilson(mean, min(len(clusters), mean * (1 - mean) / variance) if variance > 1e-15 else len(moves))
 

@@ -138,8 +138,8 @@ class MeasureRobustness(Task[RobustnessSpec]):
         ours, theirs = (set(one[0].rows.tolist()) for one in sets)
         if ours != theirs:
             self.job.add_notice(
-                f"The two sets cover {len(ours):,} and {len(theirs):,} originals, and share {len(ours & theirs):,}. Some "
-                "of their disagreement is about the questions and not the variants."
+                f"The two sets cover {len(ours):,} and {len(theirs):,} originals, and share {len(ours & theirs):,}. "
+                "Some of their disagreement is about the questions and not the variants."
             )
         return brittleness.agreement(*sets)
 

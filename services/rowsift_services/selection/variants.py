@@ -101,8 +101,8 @@ class Join(_VariantTask[JoinSpec]):
         reasons = [one if isinstance(one, str) else None for one in found]
         if given and all(reasons):
             raise InputError(
-                f"No variant can be used. At {given[0].place}, {reasons[0]}. Give variants, and the benchmark that they "
-                "were made from."
+                f"No variant can be used. At {given[0].place}, {reasons[0]}. Give variants, and the benchmark that "
+                "they were made from."
             )
         for sentence in tables.describe_skipped([one.place for one in given], reasons, "variants", "are left out"):
             self.job.add_notice(sentence)

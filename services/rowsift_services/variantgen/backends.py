@@ -100,7 +100,7 @@ def open_vllm(
         writer.make_ready(waiting)
     except Failure as failure:
         raise UnavailableError(
-            f"Nothing can be written, because {failure}. {failure.detail or 'Start it'}; then run the same command again."
+            f"Nothing can be written, because {failure}. {failure.detail or 'Start it'}; then run the command again."
         ) from None
     return writer
 

@@ -40,8 +40,9 @@ class Attempt:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Attempt":
-        item = values["item"]
-        return cls(**values | {"item": item and Item(**item | {"choices": tuple(item["choices"])})})
+        if item := values["item"]:
+            values = values | {"item": Item(item["context"], tuple(item["choices"]), item["label"], item["asks"])}
+        return cls(**values)
 
 
 class Quota:

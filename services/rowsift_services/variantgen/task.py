@@ -78,20 +78,17 @@ class Augment(Task[AugmentSpec]):
 
     def finish(self) -> str:
         spec, campaign = self.spec, self._campaign
-        for model in filter(None, (spec.generator, spec.verifier and spec.verifier.model)):
-            self.input(model, "model")
+        roles = {"generator": spec.generator, "verifier": spec.verifier.model if spec.verifier else None}
+        trained = {role: bool(one and Card.of(self.input(one, "model"), role).types) for role, one in roles.items()}
         kept = campaign.variants()
         records.write(self.scratch / tables.ROWS, ((one, {"probability": chance}) for one, chance in kept))
         rejected = [self._rejected(one) for one in campaign.attempts if one.outcome != "accepted"]
         pq.write_table(pa.table({"record": pa.array(rejected, pa.large_string())}), self.scratch / _REJECTED)
         variants = [one for one, _ in kept]
-        summary = figures.summarise(campaign, variants) | {"audit": audit.audit(variants) if variants else None}
-        for sentence in (*figures.describe(summary), *(audit.describe(summary["audit"]) if variants else ())):
+        audited = audit.audit(variants) if variants else None
+        summary = figures.summarise(campaign, variants) | {"audit": audited}
+        for sentence in (*figures.describe(summary), *(audit.describe(audited) if audited else ())):
             self.job.add_notice(sentence)
-        trained = {
-            role: bool(model and Card.of(self.input(model, "model"), role).types)
-            for role, model in (("generator", spec.generator), ("verifier", spec.verifier and spec.verifier.model))
-        }
         summary |= {"backend": spec.backend, "trained": trained if spec.verifier else None}
         return self.publish("dataset", tables.Dataset(self.scratch / tables.ROWS).summary() | summary)
 

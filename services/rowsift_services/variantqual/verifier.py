@@ -57,7 +57,7 @@ class Verifier:
 
     def _read(self, rows: Sequence[Encoded]) -> list[list[float]]:
         """P(Yes) among Yes and No at each row's readouts; NaN where the model means neither."""
-        model, results = self._model, {}
+        model, results = self._model, dict[int, list[float]]()
         for batch in batching.for_targets(rows, model.batch_tokens, model.device):
             with torch.no_grad():
                 pair = widened(model.logits(batch)).log_softmax(-1)[:, self._verdict_tokens]

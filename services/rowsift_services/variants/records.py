@@ -185,7 +185,7 @@ def _labels(fields: Fields) -> dict[str, bool]:
                 raise InputError(f"{name!r} is {given[:40]!r}. Write yes or no, or leave it empty.")
             labels[name] = _TRUTHS[given.lower()]
     met = [labels[name] for name in CRITERIA if name in labels]
-    if not all(met) or len(met) == len(CRITERIA):
-        if labels.setdefault("valid", all(met)) != all(met):
-            raise InputError("'valid' contradicts the three criteria. Correct it, or leave it empty.")
+    decided = not all(met) or len(met) == len(CRITERIA)
+    if decided and labels.setdefault("valid", all(met)) != all(met):
+        raise InputError("'valid' contradicts the three criteria. Correct it, or leave it empty.")
     return dict.fromkeys(LABELS, True) if labels.get("valid") else labels

@@ -28,6 +28,11 @@ _REFERS = re.compile(
     re.I,
 )
 
+_ADVERBS = r"(?:(?:then|also|now|still|again|just|\w{3,}ly),? )*"
+# After "and", a word is taken for a verb only where a plural noun could hardly stand.
+_JOINED = r"(?:begin|start|continue)s\b|[a-z]+s (?:the|an?|his|her|their|its?|him|them|some|up|down|off|out|back|away)\b"
+_VERB = re.compile(rf"(^{_ADVERBS}|\band {_ADVERBS}(?=(?!(?:is|was|has) )(?:{_JOINED})))([a-z]+)\b(?!')")
+
 
 def plain(text: str) -> str:
     """What is left to compare once case, spacing and closing punctuation are set aside. Signs and symbols stay."""
@@ -100,12 +105,11 @@ def refers_to_others(choice: str) -> bool:
 
 
 def base_form(phrase: str) -> str:
-    """An English verb phrase as it reads after "will not": "then waters it" gives "then water it"."""
-    found = re.match(r"((?:(?:then|also|now|still|again|just|\w{3,}ly),? )*)([a-z]+)\b(?!')", phrase)
-    if not found:
-        return phrase
-    verb = found[2]
+    """An English verb phrase as it reads after "will not": "then waters it and puts it down" loses both endings."""
+    return _VERB.sub(lambda found: found[1] + _base(found[2]), phrase)
+
+
+def _base(verb: str) -> str:
     irregular = {"is": "be", "are": "be", "am": "be", "was": "be", "were": "be", "has": "have", "focuses": "focus"}
     rules = (r"(?<=\w\w)ies$", "y"), (r"(ch|sh|ss|x|zz|o)es$", r"\1"), (r"(?<=\w[^su])s$", "")
-    base = irregular.get(verb) or next((re.sub(end, new, verb) for end, new in rules if re.search(end, verb)), verb)
-    return found[1] + base + phrase[found.end() :]
+    return irregular.get(verb) or next((re.sub(end, new, verb) for end, new in rules if re.search(end, verb)), verb)

@@ -28,7 +28,7 @@ _FIGURES = ("loss", "learning_rate", "grad_norm", "reward", "frac_reward_zero_st
 
 
 class _Supervised(SFTTrainer):  # type: ignore[misc]
-    """On a CPU, TRL runs the output head at every position. Few have a label, and the rest are a quarter of the work."""
+    """On a CPU, TRL runs the output head at every position. Those with no label are a quarter of the work."""
 
     def compute_loss(self, model: Any, inputs: dict[str, Tensor], num_items_in_batch: Tensor, **_: Any) -> Tensor:
         ids, labels = inputs["input_ids"][:, :-1], inputs["labels"][:, 1:].flatten()
@@ -53,6 +53,10 @@ class Run(TrainerCallback):  # type: ignore[misc]
         self._parameters = {name: value for name, value in network.named_parameters() if value.requires_grad}
         self._optimizer = torch.optim.AdamW(self._parameters.values(), lr=settings.learning_rate, weight_decay=0)
         matmul.accelerate(network)
+        self._bfloat16 = network.get_input_embeddings().weight.dtype == torch.bfloat16
+        if self._on_cpu and self._bfloat16:
+            # torch's fused kernel is slow in bfloat16 on a CPU, and these rows are short enough to do without it.
+            network.set_attn_implementation("eager")
 
     def supervise(self, lessons: Sequence[Lesson]) -> None:
         size = self._settings.batch_size
@@ -134,7 +138,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
             "num_train_epochs": 1,
             "seed": self._settings.seed,
             "use_cpu": self._on_cpu,
-            "bf16": False,
+            "bf16": self._bfloat16,
             "activation_checkpointing": False,
             "dataloader_pin_memory": False,
             "logging_steps": 1,
