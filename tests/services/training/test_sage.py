@@ -1,0 +1,147 @@
+"""The reward, and the three stages."""
+
+import json
+from random import Random
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from rowsift.errors import InputError, PreconditionError
+from rowsift_services.training import networks
+from rowsift_services.training import settings as plain
+from rowsift_services.training.sage import lessons, reward
+from rowsift_services.training.sage.settings import Settings
+from rowsift_services.training.sage.trainers import Run
+from rowsift_services.variants import catalog, examples, prompts
+from rowsift_services.variants.verdicts import Verdict
+from tests import questions, support
+from tests.questions import KETTLE, TEXTS
+
+
+def exercise(name):
+    return lessons.Exercise(name, KETTLE, catalog.load(name).plan(KETTLE, Random(0)))
+
+
+def accepting(candidates):
+    return [Verdict(0.9)] * len(candidates)
+
+
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        ("restatement", json.dumps({"context": KETTLE.context, "answer": KETTLE.answer})),
+        ("restatement", json.dumps({"context": "Tea time. she", "answer": " "})),
+        ("causal", json.dumps(TEXTS | {"wrong2": TEXTS["wrong1"].lower()})),
+        ("causal", '{"reason": "It was ti'),
+    ],
+    ids=["copy", "empty field", "repeated choice", "unparsable"],
+)
+def test_a_broken_reply_earns_nothing_from_a_verifier_that_accepts_all(name, reply):
+    assert reward.rewards([exercise(name)] * 2, [reply, json.dumps(TEXTS)], accepting) == [0, 0.9]
+
+
+def test_no_verdict_is_no_reward_rather_than_zero():
+    verdicts = [Verdict(no_verdict="too long"), Verdict(0.2)]
+    replies = [json.dumps(TEXTS), "", json.dumps(TEXTS)]
+    assert reward.rewards([exercise("causal")] * 3, replies, lambda _: verdicts) == [None, 0, 0.2]
+
+
+def start(base, folder, adapter=None, **settings):
+    tokenizer = support.tokenizer(chat=True)
+    tokenizer.pad_token = tokenizer.eos_token
+    network = networks.prepare(base, adapter, plain.Settings(), "float32")
+    return Run(network, tokenizer, Settings(**settings), folder, None), network, tokenizer
+
+
+def weights(run):
+    return torch.cat([value.flatten() for name, value in run.state().items() if name.startswith("weight/")]).clone()
+
+
+@pytest.mark.parametrize(("other", "learns"), [(None, False), (0.0, True)])
+def test_grpo_learns_nothing_from_a_missing_verdict(sage, instruction_model, tmp_path, monkeypatch, other, learns):
+    monkeypatch.setattr(reward, "rewards", lambda *_: [0.8, other, 0.8, other])
+    adapter = sage.folder / "generator"
+    run, *_ = start(instruction_model, tmp_path, adapter, batch_size=1, samples=4, kl=0, temperature=2)
+    before = weights(run)
+    run.reinforce([exercise("causal")], prompts.Card(catalog.SEVEN), accepting)
+    assert (not torch.equal(weights(run), before)) == learns
+
+
+@pytest.mark.parametrize("make", [lessons.to_judge, lessons.to_write])
+def test_the_supervised_loss_is_transformers_own(instruction_model, tmp_path, make):
+    run, _, tokenizer = start(instruction_model, tmp_path, batch_size=6)
+    made = (make(one, tokenizer) for one in examples.labelled(questions.variants(3), seed=0))
+    rows = [one for one in made if isinstance(one, lessons.Lesson)][:6]
+    run.supervise(rows)
+    network = support.load_plainly(instruction_model)
+    counts = [sum(label >= 0 for label in one.labels) for one in rows]
+    losses = [network(torch.tensor([one.ids]), labels=torch.tensor([one.labels])).loss.item() for one in rows]
+    expected = sum(count * loss for count, loss in zip(counts, losses, strict=True)) / sum(counts)
+    assert run.history[0]["loss"] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("stage", ["sft", "grpo"])
+def test_a_resumed_stage_ends_with_the_same_weights(sage, instruction_model, tmp_path, stage):
+    def train(saved):
+        adapter = sage.folder / "generator" if stage == "grpo" else None
+        run, _, tokenizer = start(instruction_model, tmp_path, adapter, batch_size=2, samples=4, learning_rate=1e-3)
+        states, run.saved = [], saved
+        run.after_step = lambda: states.append({name: one.clone() for name, one in run.state().items()})
+        if stage == "grpo":
+            card = prompts.Card(catalog.SEVEN)
+            run.reinforce([exercise("causal")] * 6, card, lambda some: [Verdict(n / 8) for n in range(len(some))])
+        else:
+            run.supervise([lessons.to_write(one, tokenizer) for one in questions.variants(1)[:6]])
+        return states, weights(run)
+
+    states, whole = train({})
+    later, resumed = train(states[0])
+    assert (len(states), len(later)) == (3, 2)
+    assert torch.equal(resumed, whole)
+    assert not torch.equal(*(next(v for k, v in one.items() if k.startswith("weight/")) for one in states[::2]))
+
+
+def test_all_three_stages_learn_and_are_measured_on_other_questions(sage, client, instruction_model):
+    stages, counts = sage.summary["stages"], sage.summary["originals"]
+    assert all(stages[name]["last_loss"] < stages[name]["first_loss"] / 2 for name in ("verifier", "generator"))
+    rates = {one["name"]: one["structural_rate"]["value"] for one in sage.summary["generators"]}
+    assert rates["untrained"] < 0.5 < min(rates["sft"], rates["sft+grpo"])
+    before, after = (load_file(sage.folder / one / "adapter_model.safetensors") for one in ("generator-sft", "generator"))
+    assert before.keys() == after.keys()
+    assert any(not torch.equal(before[name], after[name]) for name in before)
+    assert support.load_plainly(instruction_model, sage.folder / "generator")
+
+    def originals(artifact, field):
+        rows = client.artifact(client.artifact(artifact).spec[field]).records()
+        return {one.get("original_context", one["context"]) for one in rows}
+
+    taught = originals(stages["generator"]["artifact"], "data") | originals(stages["verifier"]["artifact"], "data")
+    unseen = originals(sage.summary["verifier"]["artifact"], "dataset")
+    assert unseen == originals(sage.summary["generators"][0]["artifact"], "benchmark")
+    assert (len(taught), len(unseen), len(taught | unseen)) == (counts["train"], counts["held_out"], 24)
+
+
+def test_asking_again_trains_nothing(sage, client):
+    before = len(client.jobs())
+    again = client.sage_train(questions.variant_records(), **sage.settings)
+    assert (again["stages"], len(client.jobs())) == (sage.summary["stages"], before)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"options": {"grpo.samples": 1}}, InputError, "samples"),
+        ({"options": {"samples": 4}}, InputError, "STAGE.KEY"),
+        ({"stages": "grpo"}, InputError, "GRPO needs a verifier"),
+        ({"recipe": "paper"}, PreconditionError, "Colocated vLLM needs a GPU"),
+        ({"variants": questions.records(questions.originals())}, InputError, "No row holds its original"),
+    ],
+)
+def test_a_mistake_stops_it_before_any_training(client, instruction_model, changes, error, message):
+    if changes.get("recipe") and torch.cuda.is_available():
+        pytest.skip("there is a GPU")
+    before = sum(job["kind"] == "train-variant-model" for job in client.jobs())
+    with pytest.raises(error, match=message):
+        client.sage_train(**{"variants": questions.variant_records(), "model": instruction_model} | changes)
+    assert sum(job["kind"] == "train-variant-model" for job in client.jobs()) == before

@@ -1,0 +1,190 @@
+"""What code makes of a generator's texts."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+from random import Random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rowsift_services.plugins import Item
+from rowsift_services.variants import audit, catalog, checks, examples, positions, text
+from rowsift_services.variants.records import Variant
+from tests import questions
+from tests.questions import BOILING, KETTLE, RAIN, assembled
+
+FILLS, POURS = "A cook fills a kettle and switches it on.", "She pours the water over a tea bag."
+CHINESE = dict(zip(questions.TEXTS, (f"{one}天他在家里休息" for one in "一二三四五六七八九十今明后前"), strict=True))
+CHINESE |= {"wrong1": "邻居在唱歌", "wrong2": "商店关门了", "wrong3": "火车晚点了", "likely2": "给朋友打电话"}
+
+
+@pytest.mark.parametrize(
+    ("name", "context", "answer", "others"),
+    [
+        ("restatement", "The room is calm today. they", "get to work.", KETTLE.distractors),
+        (
+            "reverse",
+            f"{POURS} Which could be the possible context for this action?",
+            FILLS,
+            ("A bell rang.", "Rain fell.", "The shop shut."),
+        ),
+        (
+            "causal",
+            f"{FILLS} {POURS} Which could be the possible reason for this action?",
+            "It was time.",
+            ("A bell rang.", "Rain fell.", "The shop shut."),
+        ),
+        ("scenario", f"{FILLS} A plan changes. they", "puts it in the freezer.", None),
+        (
+            "negation",
+            f"{FILLS} She will not",
+            "put it in the freezer.",
+            ("pour the water over a tea bag.", "look around.", "wait a bit."),
+        ),
+        ("critical", f"{FILLS} The lights fail. She", "None of the above options are suitable.", KETTLE.choices),
+    ],
+)
+def test_each_type_of_an_ending(name, context, answer, others):
+    variant = assembled(name, KETTLE)
+    assert (variant.context, variant.answer) == (context, answer)
+    assert variant.distractors == others if others else variant.choices == KETTLE.choices
+
+
+@pytest.mark.parametrize(
+    ("name", "context", "answer"),
+    [
+        ("reverse", 'Which question has the answer "100 C"?', BOILING.context),
+        ("causal", f'{BOILING.context} The answer is "100 C". Why?', "It was time."),
+        ("negation", f"{BOILING.context} Which of these is NOT a right answer?", "50 C"),
+    ],
+)
+def test_a_question_is_still_asked(name, context, answer):
+    variant = assembled(name, BOILING)
+    assert (variant.context, variant.answer) == (context, answer)
+
+
+def test_chinese_gets_chinese_phrases():
+    assert assembled("negation", RAIN, **CHINESE).context == "小王出门时发现下雨了，他不会"
+    assert assembled("reverse", RAIN, **CHINESE).context == "他回家拿了一把伞。可能的背景是"
+    assert assembled("critical", RAIN, **CHINESE).answer == "以上选项都不合适。"
+
+
+@pytest.mark.parametrize("name", [*catalog.SEVEN, "shuffle"])
+@pytest.mark.parametrize("original", [KETTLE, BOILING, RAIN], ids=["ending", "question", "chinese"])
+def test_what_is_assembled_passes_its_checks_and_comes_apart_again(name, original):
+    texts = CHINESE if original is RAIN else {}
+    variant = assembled(name, original, **texts)
+    assert checks.unsuited(name, original) is None
+    assert checks.fault(name, original, variant) is None
+    if name != "shuffle":
+        _, written = examples.target(Variant(name, variant, original))
+        assert [*map(text.plain, written.values())] == [text.plain((questions.TEXTS | texts)[key]) for key in written]
+
+
+@given(st.integers(1, 5), st.integers(0, 10**6))
+def test_only_the_marked_order_tells_the_story(count, seed):
+    story = [f"Step {word} is done." for word in ("one", "two", "three", "four", "five")[:count]]
+    variant = assembled("ordering", replace(KETTLE, context=f"{' '.join(story)} she"), seed)
+    story += [POURS, "All is done."][: max(1, 3 - count)]
+    listed = {number: step for step in story for number in "123456" if f"{number}. {step}" in variant.context}
+    told = [[listed[number] for number in choice.split("-")] for choice in variant.choices]
+    assert [one == story for one in told] == [place == variant.label for place in range(4)]
+    assert list(listed) != sorted(listed)
+
+
+@given(st.integers(0, 1000))
+def test_shuffle_moves_the_answer_and_nothing_else(seed):
+    variant = assembled("shuffle", KETTLE, seed)
+    assert (variant.answer, sorted(variant.choices)) == (KETTLE.answer, sorted(KETTLE.choices))
+    assert variant.label != KETTLE.label
+
+
+@given(st.integers(1, 40), st.integers(0, 1000))
+def test_positions_are_balanced_and_none_of_these_stays_last(count, seed):
+    items = [KETTLE] * count + [catalog.load("critical").control(KETTLE), assembled("critical", KETTLE)]
+    moved = positions.balanced(items, Random(seed))
+    assert [(one.answer, sorted(one.choices)) for one in moved] == [(one.answer, sorted(one.choices)) for one in items]
+    counts = Counter(one.label for one in moved[:-1])
+    assert max(counts.values()) - min(counts[place] for place in range(4)) <= 1
+    assert [one.choices[-1] for one in moved[-2:]] == [items[-1].answer] * 2
+
+
+@pytest.mark.parametrize(
+    "choice", ["All of the above", "Both A and B", "(a) and (c) only", "None of these.", "neither", "以上都对", "A和B"]
+)
+def test_choices_that_refer_to_others_are_never_reordered(choice):
+    item = replace(BOILING, choices=(*BOILING.choices[:3], choice))
+    assert positions.balanced([item] * 8, Random(0)) == [item] * 8
+    assert {checks.unsuited(name, item) for name in catalog.names()} == {"a choice refers to other choices"}
+    assert checks.fault("shuffle", item, replace(item, choices=item.choices[::-1], label=1))
+
+
+@pytest.mark.parametrize("choice", ["Vitamin A and iron", "picks one of them up.", "both hands", "a and the"])
+def test_ordinary_choices_are_not_taken_for_references(choice):
+    assert not text.refers_to_others(choice)
+
+
+def test_an_item_that_does_not_suit_a_type_says_why():
+    assert "already negative" in checks.unsuited("negation", replace(BOILING, context="Which is not a gas?"))
+    assert "subject" in checks.unsuited("negation", replace(KETTLE, context=f"{FILLS} she is"))
+    assert "no finished sentence" in checks.unsuited("reverse", replace(KETTLE, context="a cook"))
+    assert "more than 6" in checks.unsuited("ordering", replace(KETTLE, context="Go. " * 6 + "she"))
+
+
+@pytest.mark.parametrize(
+    ("phrase", "base"),
+    [
+        ("then washes it and puts it down.", "then wash it and put it down."),
+        ("is seen smiling and continues to dry cups and plates.", "be seen smiling and continue to dry cups and plates."),
+        ("quickly dries the glass.", "quickly dry the glass."),
+        ("cross the road.", "cross the road."),
+    ],
+)
+def test_verbs_follow_will_not(phrase, base):
+    assert text.base_form(phrase) == base
+
+
+@pytest.mark.parametrize(
+    ("name", "texts", "reason"),
+    [
+        ("restatement", {"context": KETTLE.context.upper(), "answer": KETTLE.answer}, "it is a copy of the original"),
+        ("restatement", {"context": KETTLE.context, "answer": "makes tea."}, "the context is unchanged"),
+        ("restatement", {"context": "厨师把水壶装满了水", "answer": "makes tea."}, "a field is in another language"),
+        ("restatement", {"context": "Tea time.", "answer": 3}, "the reply lacks a field"),
+        ("restatement", {"context": "Tea time.", "answer": "..."}, "a field is empty"),
+        ("negation", {"likely1": "paints it blue.", "likely2": "wait."}, "a wrong choice was wrong in the original"),
+        ("scenario", {"then": "She puts it in the freezer. she"}, "the context gives the answer away"),
+        ("causal", {**questions.TEXTS, "wrong1": "All of the above."}, "a new choice refers to other choices"),
+    ],
+)
+def test_a_bad_reply_gets_its_reason(name, texts, reason):
+    plan = catalog.load(name).plan(KETTLE, Random(0))
+    assert checks.build(name, KETTLE, plan, json.dumps(texts), Random(0)).startswith(reason)
+
+
+@given(st.sampled_from(catalog.SEVEN), st.sampled_from([KETTLE, BOILING, RAIN]), st.data())
+def test_any_reply_gives_a_reason_or_a_sound_item(name, original, data):
+    plan = catalog.load(name).plan(original, Random(0))
+    words = st.text("ab 12.-?。他\n", max_size=12) | st.sampled_from([original.context, *original.choices])
+    built = checks.build(name, original, plan, json.dumps({key: data.draw(words) for key in plan.fields}), Random(0))
+    assert isinstance(built, str) or (len(set(built.choices)) == len(built.choices) and built.answer.strip())
+
+
+def test_rejects_are_of_every_kind_and_each_follows_its_valid_twin():
+    made = list(examples.labelled(questions.variants(), seed=0))
+    assert {one.reject for one in made[1::2]} >= set(examples.REJECTS) - {"foreign_text"}
+    for valid, reject in zip(made[::2], made[1::2], strict=True):
+        assert (valid.labels["valid"], reject.labels["valid"]) == (True, False)
+        assert valid.item != reject.item
+        assert valid.type == reject.type
+
+
+def test_the_audit_finds_a_planted_shortcut():
+    items = [Item(f"Question {n}", ("yes", "no", "the long one")[:: 1 if n % 2 else -1], 2 * (n % 2)) for n in range(40)]
+    audited = audit.audit([Variant("own", one, one) for one in items])
+    rules = {name: one["value"] for name, one in audited["all"]["rules"].items()}
+    third = pytest.approx(1 / 3)
+    assert rules == {"first": 0.5, "last": 0.5, "longest": 1, "shortest": 0, "most_overlap": third, "least_overlap": third}
+    assert audit.describe(audited) == ["Some variants have a shortcut: the longest choice is right in 100% of own."]
