@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+VLLM_CPU ?= $(HOME)/.cache/rowsift-vllm
 export VENV
 
-.PHONY: install demo test lint format stubs check-packages benchmark
+.PHONY: install demo test test-vllm lint format stubs check-packages benchmark
 
 install: $(VENV)/installed
 
@@ -18,6 +19,15 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+# With the vLLM that ROWSIFT_VLLM names, or else one that is built for this CPU.
+test-vllm: install
+ifdef ROWSIFT_VLLM
+	$(BIN)/pytest -m vllm
+else
+	scripts/build-vllm-cpu $(VLLM_CPU)
+	. $(VLLM_CPU)/env.sh && $(BIN)/pytest -m vllm
+endif
 
 lint: install
 	$(BIN)/ruff check .

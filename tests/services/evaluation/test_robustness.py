@@ -1,0 +1,84 @@
+"""OA, ARA, RLA, CRA and strict."""
+
+import numpy as np
+import pytest
+from scipy.stats import spearmanr
+
+from rowsift.errors import InputError
+from rowsift_services.evaluation import brittleness
+from rowsift_services.evaluation.brittleness import Pairs
+from tests import questions, support
+
+ORIGINALS = questions.records(questions.originals(12))
+
+
+def drawn(random, count=60, skill=0.0):
+    """A question's variants share its difficulty, and their number differs."""
+    chance, rows = random.beta(0.5 + skill, 0.5, count), np.repeat(np.arange(count), random.integers(1, 8, count))
+    return Pairs(rows, 1.0 * (random.random(count) < chance)[rows], 1.0 * (random.random(len(rows)) < 0.8 * chance[rows]))
+
+
+def test_a_case_by_hand():
+    pairs = Pairs(np.array([7, 7, 2, 2, 2, 5]), np.array([1.0, 1, 1, 1, 1, 0]), np.array([1.0, 1, 1, 0, 0, 1]))
+    expected = {"oa": 2 / 3, "ara": 4 / 6, "rla": 0, "cra": 3 / 6, "strict": 1 / 3}
+    assert brittleness.measure(pairs)["metrics"] == pytest.approx(expected)
+
+
+def test_intervals_cover_the_truth_though_variants_come_in_clusters():
+    random = np.random.default_rng(0)
+    truth = brittleness.measure(drawn(random, 50_000))["metrics"]
+    found = [brittleness.measure(drawn(random))["intervals"] for _ in range(400)]
+    for name, value in truth.items():
+        assert 0.92 <= np.mean([one[name][0] <= value <= one[name][1] for one in found]) <= 0.985, name
+
+
+def test_agreement_is_spearmans():
+    first, second = ([drawn(np.random.default_rng(seed), skill=n / 9) for n in range(5)] for seed in (1, 2))
+    for name, one in brittleness.agreement(first, second).items():
+        values = ([brittleness.measure(model)["metrics"][name] for model in side] for side in (first, second))
+        expected = spearmanr(*(np.round(side, 12) for side in values)).statistic
+        assert one["spearman"]["low"] <= one["spearman"]["value"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("mode", "metric"), [("likelihood", "acc"), ("likelihood", "acc_norm"), ("letter", "acc")])
+def test_figures_follow_from_plain_evaluations(client, model, mode, metric):
+    # Ids that mislead, and one original with no variant.
+    variants = [one | {"original_id": 0} for one in questions.variant_records(11)[::-1]]
+    result = client.eval(ORIGINALS, model, variants=variants, mode=mode, metric=metric)
+    ours, theirs = (
+        [one[metric] for one in client.eval(rows, model, mode=mode).records()]
+        for rows in (ORIGINALS[:11], [{key: one[key] for key in ORIGINALS[0]} for one in variants])
+    )
+    right, changed = np.array(ours), np.array(theirs[::-1]).reshape(11, 7)
+    expected = {"oa": right.mean(), "ara": changed.mean(), "cra": (right[:, None] * changed).mean()}
+    assert {name: result.summary["metrics"][name] for name in expected} == pytest.approx(expected)
+    by_type = result.summary["sets"][0]["models"][0]["types"]
+    assert by_type["negation"]["metrics"]["ara"] == pytest.approx(changed[:, 5].mean())
+    for one in result.records():
+        assert (one["choice"] == variants[one["row"]]["label"]) == one["variant_correct"]
+
+
+def test_two_sets_three_models_and_a_report_that_keeps_text_as_text(cli, model, adapter, tmp_path):
+    def marked(rows):
+        return [one | {key: f"<i>{one[key]}" for key in one if key.endswith("context")} for one in rows]
+
+    variants = marked(questions.variant_records(12))
+    for name, rows in {"quiz": marked(ORIGINALS), "ours": variants[::2], "theirs": variants[1::2]}.items():
+        support.write_jsonl(tmp_path / f"{name}.jsonl", rows)
+    models = (model, adapter, support.save_model(tmp_path / "third", seed=3))
+    sets = ["--variants", "ours.jsonl", "--variants", "theirs.jsonl", *(f"--model={one}" for one in models)]
+    done = cli("eval", "quiz.jsonl", *sets, "--report", "report.html", "-o", "pairs.jsonl")
+    assert "agreement on the ranking" in done.stdout, done.stderr
+    pairs, page = support.read_jsonl(tmp_path / "pairs.jsonl"), (tmp_path / "report.html").read_text()
+    assert len(pairs) == 3 * 84
+    lost = sum(one["original_correct"] and not one["variant_correct"] for one in pairs)
+    assert page.count("Chose:") == lost > 0
+    assert "&lt;i&gt;A " in page
+    assert "<i>" not in page
+
+
+def test_variants_of_another_benchmark_are_left_out_and_named(client, model):
+    variants = questions.variant_records(13)
+    assert client.eval(ORIGINALS, model, variants=variants, exclude="0").summary["sets"][0]["models"][0]["variants"] == 77
+    with pytest.raises(InputError, match="its original is not in the benchmark"):
+        client.eval(ORIGINALS, model, variants=variants[-7:])

@@ -1,0 +1,79 @@
+"""A vLLM that misbehaves. tests/system/test_vllm.py has the real one."""
+
+import time
+
+import grpc
+import pytest
+
+import rowsift
+from rowsift.errors import PreconditionError
+from rowsift.v1 import variantgen_pb2, variantgen_pb2_grpc
+from rowsift_services.variantgen import remote, vllm
+from rowsift_services.variantgen.writers import Order
+from rowsift_services.variants.prompts import Prompt
+from tests import questions, support
+
+ORDER = Order(Prompt("causal", "Context"), {"type": "object"}, 20, 0.7, 1)
+
+
+def behaving(body):
+    if body["path"].endswith("/models"):
+        return 200, {"data": [{"id": "label", "root": "team/base", "max_model_len": 100}]}
+    text = body.get("structured_outputs", {}).get("choice", ["{}"])[0]
+    return 200, {"choices": [{"text": text, "logprobs": body.get("model")}]}
+
+
+def writer(server, tmp_path):
+    wanted = vllm.Wanted(("team/base",), "model-digest", tmp_path)
+    made = vllm.Vllm(remote.Api(server.url, None), wanted, support.tokenizer(chat=True), lambda _: None)
+    made.make_ready(lambda: None)
+    return made
+
+
+def test_an_adapter_of_another_base_is_a_failed_precondition(sage, hosted, tmp_path, monkeypatch):
+    hosted.answer = behaving
+    monkeypatch.setenv("ROWSIFT_VLLM_URL", hosted.url)
+    with rowsift.serve(listen="127.0.0.1:0", store=tmp_path) as server, rowsift.connect(server.address) as client:
+        with pytest.raises(PreconditionError, match="vLLM serves team/base"):
+            client.augment(questions.records(questions.originals()), model=sage.folder)
+        roles = {one["summary"].get("kind", one["kind"]): one["id"] for one in client.artifacts()}
+        base = next(one["id"] for one in client.artifacts() if one["kind"] == "model" and "base" not in one["summary"])
+        spec = {"benchmark": roles["question"], "generator": base, "verifier": {"model": base}}
+        with grpc.insecure_channel(server.address) as channel, pytest.raises(grpc.RpcError) as refused:
+            variantgen_pb2_grpc.VariantGenServiceStub(channel).Augment(variantgen_pb2.AugmentRequest(spec=spec))
+    assert refused.value.code() == grpc.StatusCode.FAILED_PRECONDITION
+
+
+@pytest.mark.parametrize(
+    ("choice", "message"),
+    [({"text": "Sure", "logprobs": 1}, "ignores structured outputs"), ({"text": "ready", "logprobs": 1}, "no effect")],
+)
+def test_a_server_that_would_be_wrong_in_silence_is_refused(hosted, tmp_path, choice, message):
+    hosted.answer = lambda body: (200, {"choices": [choice]}) if "prompt" in body else behaving(body)
+    with pytest.raises(PreconditionError, match=message):
+        writer(hosted, tmp_path)
+
+
+def test_a_restarted_sidecar_gets_the_adapter_again(hosted, tmp_path):
+    loaded = set()
+
+    def answer(body):
+        loaded.add(body.get("lora_name"))
+        return behaving(body) if body.get("model") in {*loaded, "label"} else (404, "no such model")
+
+    hosted.answer = answer
+    ready = writer(hosted, tmp_path)
+    loaded.clear()
+    (reply,) = ready.write([ORDER], lambda _: None)
+    assert (reply.text, reply.retries, hosted.seen[-1]["model"]) == ("{}", 1, "model-digest")
+
+
+def test_a_slow_server_costs_a_bounded_number_of_time_outs(hosted, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROWSIFT_GENERATOR_TIMEOUT", "1")
+    monkeypatch.setattr(remote, "pause", lambda *_: None)
+    hosted.answer = lambda body: ("seed" in body and time.sleep(1.5)) or behaving(body)
+    slow = writer(hosted, tmp_path)
+    slow.concurrency = 1
+    replies = slow.write([ORDER] * 10, lambda _: None)
+    assert {(one.failure, one.retries) for one in replies} == {("the generator's server is too slow", 3)}
+    assert sum("seed" in one for one in hosted.seen) == 4
