@@ -20,7 +20,10 @@ def test_the_exported_task_scores_the_same_in_lm_eval(client, instruction_model,
     if source != "sample":
         files = sorted(support.real_data(HELLASWAG_PRO.format(source)).iterdir())
         variants = [one for file in files for one in support.read_jsonl(file)[:6]]
-    originals = {one["original_context"]: {key: one[f"original_{key}"] for key in ("context", "choices", "label")} for one in variants}
+    originals = {
+        one["original_context"]: {key: one[f"original_{key}"] for key in ("context", "choices", "label")}
+        for one in variants
+    }
     client.export(variants, tmp_path / "first" / "My quiz", to="lm-eval")
     moved = (tmp_path / "first").rename(tmp_path / "moved")
     theirs = lm_eval.simple_evaluate(
@@ -50,7 +53,10 @@ def test_the_audit_sees_hellaswag_pros_known_shortcuts(client, tmp_path):
 def test_a_review_sheet_comes_back_as_labels(cli, client, sage, instruction_model, tmp_path):
     variants = [one | {"context": f"=1+1 {one['context']}"} for one in questions.variant_records()]
     support.write_jsonl(tmp_path / "variants.jsonl", variants)
-    assert "Write yes or no" in cli("export", "variants.jsonl", "--to", "review", "--per-type", 6, "-o", "sheet.csv").stdout
+    assert (
+        "Write yes or no"
+        in cli("export", "variants.jsonl", "--to", "review", "--per-type", 6, "-o", "sheet.csv").stdout
+    )
     sheet = tmp_path / "sheet.csv"
     with sheet.open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
@@ -62,7 +68,9 @@ def test_a_review_sheet_comes_back_as_labels(cli, client, sage, instruction_mode
             writer = csv.DictWriter(file, rows[0])
             writer.writeheader()
             for row, answer in zip(rows, answers, strict=True):
-                writer.writerow(row | dict(zip(("type_compliant", "label_correct", "answer_unique"), answer, strict=True)))
+                writer.writerow(
+                    row | dict(zip(("type_compliant", "label_correct", "answer_unique"), answer, strict=True))
+                )
 
     fill([("Yes", "y", " TRUE"), ("", "no", ""), ("", "", "")] * 14)
     accuracy = client.verify(sheet, model=sage.folder).summary["accuracy"]
@@ -92,7 +100,9 @@ def test_variants_read_back_from_any_format(client, tmp_path, extension):
 
 def test_the_commands_say_what_it_cost_and_what_is_unchecked(cli, sage, tmp_path):
     support.write_jsonl(tmp_path / "quiz.jsonl", questions.records(questions.originals(4)))
-    built = cli("augment", "quiz.jsonl", "--model", sage.folder, "--threshold", 0, "--backend", "transformers", "-o", "v.csv")
+    built = cli(
+        "augment", "quiz.jsonl", "--model", sage.folder, "--threshold", 0, "--backend", "transformers", "-o", "v.csv"
+    )
     assert "Each accepted variant cost" in built.stdout, built.stderr
     assert "shortcut" in built.stdout
     checked = cli("verify", "v.csv", "--model", sage.folder, "-o", "verdicts.csv")

@@ -17,7 +17,10 @@ pytestmark = pytest.mark.vllm
 
 # Read before the fixtures clear the environment. Real models need the hub's settings for their base.
 KEPT = {name: value for name, value in os.environ.items() if name.startswith(("ROWSIFT_VLLM", "HF_"))}
-MODELS, HUB = os.environ.get("ROWSIFT_SAGE"), {"HF_HUB_OFFLINE": "0", "HF_HOME": str(Path.home() / ".cache/huggingface")}
+MODELS, HUB = (
+    os.environ.get("ROWSIFT_SAGE"),
+    {"HF_HUB_OFFLINE": "0", "HF_HOME": str(Path.home() / ".cache/huggingface")},
+)
 
 
 @pytest.fixture

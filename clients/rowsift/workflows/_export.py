@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -91,12 +90,19 @@ def _write_task(folder: Path, task: str, records: list[Record], inputs: tuple[An
         return {"prompt": prompt, "choices": one[f"{prefix}choices"], "label": one[f"{prefix}label"]}
 
     parts: dict[str, list[Record]] = defaultdict(list)
+    originals: dict[tuple[str, ...], Record] = {}
     for one in records:
         parts[f"{task}_" + re.sub(r"\W+", "_", one["type"]).lower()].append(item(one))
     aggregates = [{"metric": name, "aggregation": "mean", "weight_by_size": True} for name in _METRICS]
     files = {"items.py": _LOADER, "group.yaml": _yaml(group=task, task=list(parts), aggregate_metric_list=aggregates)}
-    if originals := {dumps(item(one, "original_")) for one in records if "original_context" in one}:
-        parts[f"{task}_originals"] = [json.loads(line) for line in sorted(originals)]
+    for one in records:
+        if "original_context" in one:
+            original = item(one, "original_")
+            # Rows can list one original's choices in different orders, as HellaSwag-Pro's Chinese ones do.
+            key = original["prompt"], original["choices"][original["label"]], *sorted(original["choices"])
+            originals.setdefault(key, original)
+    if originals:
+        parts[f"{task}_originals"] = list(originals.values())
     for name, items in parts.items():
         files[f"{name}.jsonl"] = "".join(f"{dumps(one)}\n" for one in items)
         files[f"{name}.yaml"] = "custom_dataset: !function items.load\n" + _yaml(

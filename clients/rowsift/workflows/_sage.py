@@ -32,8 +32,8 @@ RECIPES = {
     "cpu": Recipe(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         {
-            "verifier": {"rows": 4800, "batch_size": 8, "learning_rate": 5e-4},
-            "generator": {"rows": 2400, "batch_size": 8, "learning_rate": 1e-3},
+            "verifier": {"rows": 2400, "batch_size": 8, "learning_rate": 5e-4},
+            "generator": {"rows": 1600, "batch_size": 8, "learning_rate": 1e-3},
             "grpo": {"rows": 120, "batch_size": 4, "learning_rate": 1e-4, "samples": 4, "kl": 0.04},
         },
         24,

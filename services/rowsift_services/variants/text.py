@@ -30,7 +30,9 @@ _REFERS = re.compile(
 
 _ADVERBS = r"(?:(?:then|also|now|still|again|just|\w{3,}ly),? )*"
 # After "and", a word is taken for a verb only where a plural noun could hardly stand.
-_JOINED = r"(?:begin|start|continue)s\b|[a-z]+s (?:the|an?|his|her|their|its?|him|them|some|up|down|off|out|back|away)\b"
+_JOINED = (
+    r"(?:begin|start|continue)s\b|[a-z]+s (?:the|an?|his|her|their|its?|him|them|some|up|down|off|out|back|away)\b"
+)
 _VERB = re.compile(rf"(^{_ADVERBS}|\band {_ADVERBS}(?=(?!(?:is|was|has) )(?:{_JOINED})))([a-z]+)\b(?!')")
 
 

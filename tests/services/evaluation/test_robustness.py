@@ -15,7 +15,9 @@ ORIGINALS = questions.records(questions.originals(12))
 def drawn(random, count=60, skill=0.0):
     """A question's variants share its difficulty, and their number differs."""
     chance, rows = random.beta(0.5 + skill, 0.5, count), np.repeat(np.arange(count), random.integers(1, 8, count))
-    return Pairs(rows, 1.0 * (random.random(count) < chance)[rows], 1.0 * (random.random(len(rows)) < 0.8 * chance[rows]))
+    return Pairs(
+        rows, 1.0 * (random.random(count) < chance)[rows], 1.0 * (random.random(len(rows)) < 0.8 * chance[rows])
+    )
 
 
 def test_a_case_by_hand():
@@ -67,7 +69,7 @@ def test_two_sets_three_models_and_a_report_that_keeps_text_as_text(cli, model, 
         support.write_jsonl(tmp_path / f"{name}.jsonl", rows)
     models = (model, adapter, support.save_model(tmp_path / "third", seed=3))
     sets = ["--variants", "ours.jsonl", "--variants", "theirs.jsonl", *(f"--model={one}" for one in models)]
-    done = cli("eval", "quiz.jsonl", *sets, "--report", "report.html", "-o", "pairs.jsonl")
+    done = cli("eval", "quiz.jsonl", *sets, "--mode", "letter", "--report", "report.html", "-o", "pairs.jsonl")
     assert "agreement on the ranking" in done.stdout, done.stderr
     pairs, page = support.read_jsonl(tmp_path / "pairs.jsonl"), (tmp_path / "report.html").read_text()
     assert len(pairs) == 3 * 84
@@ -79,6 +81,8 @@ def test_two_sets_three_models_and_a_report_that_keeps_text_as_text(cli, model, 
 
 def test_variants_of_another_benchmark_are_left_out_and_named(client, model):
     variants = questions.variant_records(13)
-    assert client.eval(ORIGINALS, model, variants=variants, exclude="0").summary["sets"][0]["models"][0]["variants"] == 77
+    assert (
+        client.eval(ORIGINALS, model, variants=variants, exclude="0").summary["sets"][0]["models"][0]["variants"] == 77
+    )
     with pytest.raises(InputError, match="its original is not in the benchmark"):
         client.eval(ORIGINALS, model, variants=variants[-7:])

@@ -107,7 +107,9 @@ def test_all_three_stages_learn_and_are_measured_on_other_questions(sage, client
     assert all(stages[name]["last_loss"] < stages[name]["first_loss"] / 2 for name in ("verifier", "generator"))
     rates = {one["name"]: one["structural_rate"]["value"] for one in sage.summary["generators"]}
     assert rates["untrained"] < 0.5 < min(rates["sft"], rates["sft+grpo"])
-    before, after = (load_file(sage.folder / one / "adapter_model.safetensors") for one in ("generator-sft", "generator"))
+    before, after = (
+        load_file(sage.folder / one / "adapter_model.safetensors") for one in ("generator-sft", "generator")
+    )
     assert before.keys() == after.keys()
     assert any(not torch.equal(before[name], after[name]) for name in before)
     assert support.load_plainly(instruction_model, sage.folder / "generator")

@@ -36,10 +36,13 @@ def test_quotas_are_filled_with_balanced_answers_and_controls(augment, hosted):
         source = ORIGINALS[one["original_id"]]
         assert {key: one[f"original_{key}"] for key in source} == source
         if one["type"] == "critical" and one["label"] < 4:
-            assert (one["context"], one["choices"][one["label"]]) == (source["context"], source["choices"][source["label"]])
+            assert (one["context"], one["choices"][one["label"]]) == (
+                source["context"],
+                source["choices"][source["label"]],
+            )
     assert built.summary["per_accepted"]["written_tokens"] == 7
     assert built.summary["trained"] == {"generator": False, "verifier": True}
-    assert "The generator is untrained" in built.notices[0]
+    assert any("The generator is untrained" in one for one in built.notices)
     assert len(hosted.seen) == 52
     assert {(one["model"], one["key"], one["response_format"]["type"]) for one in hosted.seen} == {
         ("writer", "Bearer hosted-key", "json_schema")
@@ -53,13 +56,19 @@ def test_malformed_replies_are_counted_by_reason_and_tried_again(augment, hosted
     reasons = {"the reply is not JSON": 1, "the reply was still going at its limit": 1, "the reply lacks a field": 1}
     assert (built.summary["rows"], built.summary["attempts"], built.summary["reasons"]) == (5, 8, reasons)
     assert built.summary["structural_rate"]["value"] == 5 / 8
-    assert {one["reply"] for one in support.read_jsonl(tmp_path / "rejected.jsonl")} == {"Sure!", '{"context": "A', "{}"}
+    assert {one["reply"] for one in support.read_jsonl(tmp_path / "rejected.jsonl")} == {
+        "Sure!",
+        '{"context": "A',
+        "{}",
+    }
 
 
 def test_the_cap_ends_it_and_the_shortfall_is_reported(augment, tmp_path):
     built = augment(ORIGINALS[:2], types="causal", quota=3, attempts=2)
     assert [built.summary[key] for key in ("rows", "shortfall", "attempts")] == [2, 1, 6]
-    assert "causal has 2 of 3 variants after 6 attempts. Most often (4), it repeats an accepted variant." in built.notices
+    assert (
+        "causal has 2 of 3 variants after 6 attempts. Most often (4), it repeats an accepted variant." in built.notices
+    )
 
     with pytest.raises(InputError, match="No variant was accepted"):
         augment(types="causal", quota=2, threshold=1, output=tmp_path / "a.jsonl", rejected=tmp_path / "b.jsonl")
@@ -98,7 +107,9 @@ def test_a_request_that_is_refused_is_in_no_pass_rate(augment, hosted):
 
 
 def test_an_endpoint_without_schemas_still_serves(augment, hosted):
-    hosted.answer = lambda body: (400, "response_format?") if "response_format" in body else questions.well_written(body)
+    hosted.answer = lambda body: (
+        (400, "response_format?") if "response_format" in body else questions.well_written(body)
+    )
     built = augment(types="causal", quota=3)
     assert built.summary["rows"] == 3
     assert any("not constrained" in one for one in built.notices)
@@ -131,7 +142,11 @@ def test_an_installed_type_is_written_and_checked(sage, hosted, tmp_path, monkey
     monkeypatch.setenv("ROWSIFT_ENDPOINT_OWN_URL", hosted.url)
     monkeypatch.setenv("ROWSIFT_ENDPOINT_OWN_MODEL", "writer")
     with rowsift.connect(store=tmp_path / "store") as client:
-        built = client.augment(ORIGINALS[:2], types="aside", verifier=sage.folder / "verifier", backend="own", threshold=0)
-        assert [one["context"] for one in built.records()] == [f"It is a Monday. {one['context']}" for one in ORIGINALS[:2]]
+        built = client.augment(
+            ORIGINALS[:2], types="aside", verifier=sage.folder / "verifier", backend="own", threshold=0
+        )
+        assert [one["context"] for one in built.records()] == [
+            f"It is a Monday. {one['context']}" for one in ORIGINALS[:2]
+        ]
     assert "The verifier was not trained on the type 'aside'." in built.notices
     assert "no bearing on the answer" in json.dumps(hosted.seen)

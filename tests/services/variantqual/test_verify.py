@@ -71,13 +71,13 @@ def test_no_verdict_is_counted_apart_from_a_rejection(client, sage, instruction_
 
 def test_originals_are_checked_and_unusable_rows_are_named(client, sage):
     good, repeated = questions.records([KETTLE, replace(KETTLE, choices=("Yes.", "yes", "no"))])
-    verdicts = client.verify([good, repeated, good | {"label": 4}, good | {"label": ""}], model=sage.folder)
+    verdicts = client.verify([good, repeated, good | {"label": 7}, good | {"label": ""}], model=sage.folder)
     first, second, stray, unlabelled = verdicts.records()
     assert (first["type"], first["p_type_compliant"]) == ("original", None)
     assert 0 < first["p_label_correct"] < 1
     assert (second["accepted"], second["reason"]) == (False, "a choice is repeated")
     assert (stray["accepted"], unlabelled["accepted"], verdicts.summary["skipped"]) == (None, None, 2)
-    assert "4" in stray["reason"]
+    assert "7" in stray["reason"]
     assert "label" in unlabelled["reason"]
 
 

@@ -137,7 +137,10 @@ def test_an_item_that_does_not_suit_a_type_says_why():
     ("phrase", "base"),
     [
         ("then washes it and puts it down.", "then wash it and put it down."),
-        ("is seen smiling and continues to dry cups and plates.", "be seen smiling and continue to dry cups and plates."),
+        (
+            "is seen smiling and continues to dry cups and plates.",
+            "be seen smiling and continue to dry cups and plates.",
+        ),
         ("quickly dries the glass.", "quickly dry the glass."),
         ("cross the road.", "cross the road."),
     ],
@@ -182,9 +185,18 @@ def test_rejects_are_of_every_kind_and_each_follows_its_valid_twin():
 
 
 def test_the_audit_finds_a_planted_shortcut():
-    items = [Item(f"Question {n}", ("yes", "no", "the long one")[:: 1 if n % 2 else -1], 2 * (n % 2)) for n in range(40)]
+    items = [
+        Item(f"Question {n}", ("yes", "no", "the long one")[:: 1 if n % 2 else -1], 2 * (n % 2)) for n in range(40)
+    ]
     audited = audit.audit([Variant("own", one, one) for one in items])
     rules = {name: one["value"] for name, one in audited["all"]["rules"].items()}
     third = pytest.approx(1 / 3)
-    assert rules == {"first": 0.5, "last": 0.5, "longest": 1, "shortest": 0, "most_overlap": third, "least_overlap": third}
+    assert rules == {
+        "first": 0.5,
+        "last": 0.5,
+        "longest": 1,
+        "shortest": 0,
+        "most_overlap": third,
+        "least_overlap": third,
+    }
     assert audit.describe(audited) == ["Some variants have a shortcut: the longest choice is right in 100% of own."]
