@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 VLLM_CPU ?= $(HOME)/.cache/rowsift-vllm
 export VENV
 
-.PHONY: install demo test test-vllm lint format stubs check-packages benchmark
+.PHONY: install demo test test-vllm lint format stubs check-packages benchmark benchmark-variants
 
 install: $(VENV)/installed
 
@@ -53,3 +53,8 @@ benchmark: install
 	$(BIN)/python -m benchmarks.parity
 	$(BIN)/python -m benchmarks.curation mixed
 	$(BIN)/python -m benchmarks.curation unrelated
+
+# This trains SAGE's models first, which takes hours on a CPU. The store keeps them for the next run.
+benchmark-variants: install
+	$(BIN)/rowsift sage train $(ROWSIFT_DATA)/hellaswag-pro/exper_robust_en/data --exclude 121 -o out/sage
+	$(BIN)/python -m benchmarks.variants out/sage

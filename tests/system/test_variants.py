@@ -86,7 +86,7 @@ def test_a_review_sheet_comes_back_as_labels(cli, client, sage, instruction_mode
     with pytest.raises(InputError, match="may hold someone's answers"):
         client.export(variants, sheet, to="review")
     fill([("maybe", "", "")] * 42)
-    with pytest.raises(InputError, match="'type_compliant' is 'maybe'. Write yes or no"):
+    with pytest.raises(InputError, match=r"'type_compliant' is 'maybe'\. Write yes or no"):
         client.verify(sheet, model=sage.folder)
 
 
