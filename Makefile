@@ -58,3 +58,4 @@ benchmark: install
 benchmark-variants: install
 	$(BIN)/rowsift sage train $(ROWSIFT_DATA)/hellaswag-pro/exper_robust_en/data --exclude 121 -o out/sage
 	$(BIN)/python -m benchmarks.variants out/sage
+	for items in hellaswag mmlu chinese; do $(BIN)/python -m benchmarks.variant_sets out/sage $$items || exit; done

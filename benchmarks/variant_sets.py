@@ -1,0 +1,76 @@
+"""What SAGE's models make of real items: yield and cost, and agreement with HellaSwag-Pro on a ranking of models."""
+
+import argparse
+import csv
+import json
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import rowsift
+from benchmarks import data
+
+MODELS = (
+    "EleutherAI/pythia-70m",
+    "EleutherAI/pythia-160m",
+    "gpt2",
+    "HuggingFaceTB/SmolLM2-135M",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+)
+_OUT, _SEED = Path("out/variants"), 0
+
+
+def mmlu() -> list[dict[str, Any]]:
+    rows = []
+    for path in sorted(data.path("benchmarks/mmlu/test").glob("*.csv")):
+        with path.open(encoding="utf-8", newline="") as file:
+            rows += csv.DictReader(file, ["question", *"ABCD", "answer"])
+    return Random(_SEED).sample(rows, 100)
+
+
+def chinese() -> list[dict[str, Any]]:
+    return Random(_SEED).sample(data.read("hellaswag-pro/exper_original_cn/exper_original_cn_test.jsonl"), 50)
+
+
+def held_out(client: rowsift.Client, models: Path) -> list[dict[str, Any]]:
+    """The HellaSwag items that training kept out. On any other, the generator could recite HellaSwag-Pro's variants."""
+    measured = json.loads((models / "summary.json").read_text())["generators"][0]["artifact"]
+    return client.artifact(client.artifact(measured).spec["benchmark"]).records()
+
+
+def show_yield(built: rowsift.Artifact) -> None:
+    for name, one in (built.summary["types"] | {"all": built.summary}).items():
+        outcomes = ", ".join(f"{count} {outcome}" for outcome, count in one["outcomes"].items() if count)
+        print(f"{name:12}{one['attempts']:4} attempts: {outcomes}")
+    costs = ", ".join(f"{count:.1f} {name}" for name, count in (built.summary["per_accepted"] or {}).items())
+    print(f"{built.summary['originals']} originals, {built.summary['controls']} controls. For each accepted: {costs}")
+
+
+def show_ranking(client: rowsift.Client, originals: list[dict[str, Any]], built: rowsift.Artifact) -> None:
+    sets = [built, data.path("hellaswag-pro/exper_robust_en/data")]
+    summary = client.eval(originals, MODELS, variants=sets, report=_OUT / "robustness.html").summary
+    for source, one in zip(("Rowsift", "HellaSwag-Pro"), summary["sets"], strict=True):
+        for model in one["models"]:
+            figures = "  ".join(f"{name} {100 * value:5.1f}" for name, value in model["metrics"].items())
+            print(f"{source:15}{model['name']:38}{model['variants']:4} variants  {figures}")
+    for name, one in summary["agreement"].items():
+        print(name, "Spearman {value:.2f} ({low:.2f} to {high:.2f})".format(**one["spearman"]) if one else "all tie")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", type=Path, help="the folder that `rowsift sage train` wrote, with the same store")
+    parser.add_argument("items", choices=("hellaswag", "mmlu", "chinese"))
+    arguments = parser.parse_args()
+    _OUT.mkdir(parents=True, exist_ok=True)
+    with rowsift.connect() as client:
+        sources = {"hellaswag": lambda: held_out(client, arguments.models), "mmlu": mmlu, "chinese": chinese}
+        originals = sources[arguments.items]()
+        built = client.augment(originals, model=arguments.models, attempts=1, output=_OUT / f"{arguments.items}.jsonl")
+        show_yield(built)
+        if arguments.items == "hellaswag":
+            show_ranking(client, originals, built)
+
+
+if __name__ == "__main__":
+    main()
