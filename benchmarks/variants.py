@@ -30,7 +30,7 @@ _FILES = {
 }
 _FIELDS = ("context", "choices", "label")
 # Whole items are long, so these hold about as many tokens as the cpu recipe's generator is trained on.
-_TRAINING_ROWS = 730
+_TRAINING_ROWS = 550
 _SEED, _TEMPERATURE, _LIMIT = 0, 0.7, 320
 
 Item = dict[str, Any]

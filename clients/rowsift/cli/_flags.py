@@ -166,7 +166,7 @@ SAGE = [
     flag("options", list[str], "Change the recipe, as in grpo.samples=8.", "--option", metavar="STAGE.KEY=VALUE"),
     flag("held_out", float, "The share of originals that is kept for measuring. [default: 0.1]"),
     flag("limit", int, "Measure each generator on this many of them; 0 for none. [default: the recipe's]"),
-    flag("seed", int, "Seeds the split, the rejects and the training. [default: 0]"),
+    flag("seed", int, "Seeds the rejects and the training. [default: 0]"),
     *EXCLUDE,
     *AGGREGATION,
     *BACKEND,

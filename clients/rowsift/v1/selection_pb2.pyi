@@ -275,7 +275,6 @@ class SplitVariantsSpec(_message.Message):
     DATASET_FIELD_NUMBER: _builtins.int
     PART_FIELD_NUMBER: _builtins.int
     HELD_OUT_FIELD_NUMBER: _builtins.int
-    SEED_FIELD_NUMBER: _builtins.int
     EXCLUDE_FIELD_NUMBER: _builtins.int
     dataset: _builtins.str
     """The id of a dataset of variants."""
@@ -283,8 +282,6 @@ class SplitVariantsSpec(_message.Message):
     """"train" or "held_out" for that side's variants, or "held_out_originals" for that side's questions."""
     held_out: _builtins.float
     """The share of originals that is held out. Default: 0.1."""
-    seed: _builtins.int
-    """Default: 0."""
     @_builtins.property
     def exclude(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Ids of originals that belong to neither side."""
@@ -295,21 +292,15 @@ class SplitVariantsSpec(_message.Message):
         dataset: _builtins.str = ...,
         part: _builtins.str = ...,
         held_out: _builtins.float | None = ...,
-        seed: _builtins.int | None = ...,
         exclude: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_held_out", b"_held_out", "_seed", b"_seed", "held_out", b"held_out", "seed", b"seed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_held_out", b"_held_out", "held_out", b"held_out"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_held_out", b"_held_out", "_seed", b"_seed", "dataset", b"dataset", "exclude", b"exclude", "held_out", b"held_out", "part", b"part", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_held_out", b"_held_out", "dataset", b"dataset", "exclude", b"exclude", "held_out", b"held_out", "part", b"part"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__held_out: _TypeAlias = _typing.Literal["held_out"]  # noqa: Y015
     _WhichOneofArgType__held_out: _TypeAlias = _typing.Literal["_held_out", b"_held_out"]  # noqa: Y015
-    _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
-    _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
-    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__held_out) -> _WhichOneofReturnType__held_out | None: ...
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
 
 Global___SplitVariantsSpec: _TypeAlias = SplitVariantsSpec  # noqa: Y015
 

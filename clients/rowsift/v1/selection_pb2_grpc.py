@@ -79,7 +79,7 @@ class SelectionServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def SplitVariants(self, request, context):
-        """Starts a job that makes a "dataset" of one side of a split of variants. An original's text and the seed decide the
+        """Starts a job that makes a "dataset" of one side of a split of variants. An original's text alone decides the
         side, so a question and all its variants stay together, in this file and in any other.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

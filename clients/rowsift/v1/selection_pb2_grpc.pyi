@@ -43,7 +43,7 @@ class SelectionServiceStub:
     cannot learn from. Every row keeps its position, so scores of the original fit the copy.
     """
     SplitVariants: _grpc.UnaryUnaryMultiCallable[_selection_pb2.SplitVariantsRequest, _selection_pb2.SplitVariantsResponse]
-    """Starts a job that makes a "dataset" of one side of a split of variants. An original's text and the seed decide the
+    """Starts a job that makes a "dataset" of one side of a split of variants. An original's text alone decides the
     side, so a question and all its variants stay together, in this file and in any other.
     """
     JoinVariants: _grpc.UnaryUnaryMultiCallable[_selection_pb2.JoinVariantsRequest, _selection_pb2.JoinVariantsResponse]
@@ -67,7 +67,7 @@ class SelectionServiceAsyncStub(SelectionServiceStub):
     cannot learn from. Every row keeps its position, so scores of the original fit the copy.
     """
     SplitVariants: _aio.UnaryUnaryMultiCallable[_selection_pb2.SplitVariantsRequest, _selection_pb2.SplitVariantsResponse]  # type: ignore[assignment]
-    """Starts a job that makes a "dataset" of one side of a split of variants. An original's text and the seed decide the
+    """Starts a job that makes a "dataset" of one side of a split of variants. An original's text alone decides the
     side, so a question and all its variants stay together, in this file and in any other.
     """
     JoinVariants: _aio.UnaryUnaryMultiCallable[_selection_pb2.JoinVariantsRequest, _selection_pb2.JoinVariantsResponse]  # type: ignore[assignment]
@@ -106,7 +106,7 @@ class SelectionServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _selection_pb2.SplitVariantsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_selection_pb2.SplitVariantsResponse, _abc.Awaitable[_selection_pb2.SplitVariantsResponse]]:
-        """Starts a job that makes a "dataset" of one side of a split of variants. An original's text and the seed decide the
+        """Starts a job that makes a "dataset" of one side of a split of variants. An original's text alone decides the
         side, so a question and all its variants stay together, in this file and in any other.
         """
 

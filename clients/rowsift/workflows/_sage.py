@@ -33,8 +33,8 @@ RECIPES = {
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         {
             "verifier": {"rows": 2400, "batch_size": 8, "learning_rate": 5e-4},
-            "generator": {"rows": 1600, "batch_size": 8, "learning_rate": 1e-3},
-            "grpo": {"rows": 120, "batch_size": 4, "learning_rate": 1e-4, "samples": 4, "kl": 0.04},
+            "generator": {"rows": 1200, "batch_size": 8, "learning_rate": 1e-3},
+            "grpo": {"rows": 96, "batch_size": 4, "learning_rate": 1e-4, "samples": 4, "kl": 0.04},
         },
         24,
     ),
@@ -161,7 +161,7 @@ class _Training:
     def _part(self, rows: Artifact, part: str) -> Artifact:
         """An original's side follows from its text, so the labels and the variants agree on it."""
         plan = self._plan
-        return self._steps.split(rows, part, held_out=plan.held_out, seed=plan.seed, exclude=listed(plan.exclude))
+        return self._steps.split(rows, part, held_out=plan.held_out, exclude=listed(plan.exclude))
 
     def _examples(self, part: str) -> Artifact:
         if self._labels:

@@ -44,7 +44,6 @@ class SplitSpec(_Excluding):
     dataset: str
     part: Literal["train", "held_out", "held_out_originals"]
     held_out: float = Field(default=0.1, gt=0, lt=1)
-    seed: int = 0
 
 
 class Split(_VariantTask[SplitSpec]):
@@ -74,7 +73,8 @@ class Split(_VariantTask[SplitSpec]):
         return self._publish([(one, {}) for one in chosen], originals=len({one.family for one in chosen}))
 
     def _is_held_out(self, one: Variant) -> bool:
-        digest = hashlib.sha256(f"{self.spec.seed} {one.family}".encode()).digest()
+        """No seed enters, so a model from any earlier run has not seen what a later one is measured on."""
+        digest = hashlib.sha256(one.family.encode()).digest()
         return int.from_bytes(digest[:8]) < self.spec.held_out * 2**64
 
 

@@ -1,6 +1,6 @@
 """Training examples from accepted variants: the generator's targets, and rejects of every kind for the verifier."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from random import Random
@@ -22,6 +22,8 @@ REJECTS = {
 }
 # The share of families whose original is an example too, so that the verifier can check a benchmark's own labels.
 _ORIGINALS = 0.5
+# A word is particular to an original if no more than this share of them has it.
+_RARE = 0.03
 
 
 def target(variant: Variant) -> tuple[Plan, dict[str, str]] | None:
@@ -51,6 +53,11 @@ def labelled(accepted: Sequence[Variant], seed: int) -> Iterator[Variant]:
         seen.add(one.family)
 
 
+def _topic(one: Variant) -> set[str]:
+    original = one.original or one.item
+    return set(text.words(f"{original.context} {original.answer}"))
+
+
 class _Spoiler:
     def __init__(self, variants: Sequence[Variant], random: Random) -> None:
         self.random = random
@@ -59,6 +66,8 @@ class _Spoiler:
         for one in variants:
             self._by_type[one.type, one.item.language].append(one)
             self._by_family[one.family].append(one)
+        counts = Counter(word for one, *_ in self._by_family.values() for word in _topic(one))
+        self._rare = {word for word, count in counts.items() if count <= max(1, _RARE * len(self._by_family))}
 
     def pair(self, given: Variant) -> Iterator[Variant]:
         kinds = list(REJECTS) if given.original else ["moved_label", "second_answer"]
@@ -100,11 +109,13 @@ class _Spoiler:
         """Assembled on the right original, from what was written for another: a generator that strays."""
         if not (found := target(one)) or not found[1]:
             return None
-        theirs = (
-            other[1] for other in map(target, self._strangers(one)) if other and other[1].keys() == found[1].keys()
-        )
-        written = next(theirs, None)
-        return (written and self._assembled(one, {**found[0].given, **written}).item) or None
+        for other in self._strangers(one):
+            if (theirs := target(other)) and theirs[1].keys() == found[1].keys():
+                # "Suddenly it rains" suits any original, so only text that names its own subject makes a reject.
+                named = set(text.words(" ".join(theirs[1].values()))) & self._rare & (_topic(other) - _topic(one))
+                if len(named) > 1:
+                    return self._assembled(one, {**found[0].given, **theirs[1]}).item
+        return None
 
     def _moved_label(self, one: Variant) -> Item | None:
         return replace(

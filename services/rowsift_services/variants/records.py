@@ -155,6 +155,9 @@ def _variant(row: rows.Row, record: Mapping[str, Any]) -> Variant:
     before, context, after = row.prompt.rpartition(row.question)
     if not context:
         before, context, after = "", row.prompt, ""
+    if before:
+        # The space that parts the two belongs to the frame, as a rewritten context would lose it.
+        before, context = before + context.removesuffix(context.lstrip()), context.lstrip()
     frame = (fields.optional("prompt_before") or before, fields.optional("prompt_after") or after)
     original = _original(fields) if derived and not is_blank(fields.get("original_context")) else None
     asks = frame[1].endswith(_CUE) or (original.context if original else context).rstrip().endswith(("?", "？"))

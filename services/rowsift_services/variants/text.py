@@ -46,6 +46,11 @@ def words(text: str) -> list[str]:
     return _WORD.findall(text.casefold())
 
 
+def wording(text: str) -> list[str]:
+    """Words and signs in their order of first use: the same for a text that is only repunctuated, or said twice."""
+    return list(dict.fromkeys(re.findall(rf"{_WORD.pattern}|[^\w\s.,;:!?'\"“”‘’。、]", plain(text))))
+
+
 def overlap(first: str, second: str) -> float:
     """Jaccard's index of the two sets of words."""
     if plain(first) == plain(second):

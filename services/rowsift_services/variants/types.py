@@ -15,8 +15,15 @@ Texts = Mapping[str, str]
 _MIN_SENTENCES, _MAX_SENTENCES, _ORDERS = 3, 6, 4
 # A lead-in that ends so is more than a subject, and "will not" cannot follow it.
 _NO_SUBJECT = re.compile(
-    r"(\b(is|are|was|were|has|have|will|can|to|and|but|or|as|of|in|on|with|the|an?|after|while|that|^then)|\W)$", re.I
+    r"(\b(is|are|was|were|has|have|will|can|to|and|but|or|as|of|in|on|with|the|an?|after|while|that)|\W)$"
+    r"|^(then|next|finally|later)$|^(when|as|after|while|once|before)\b[^,]*$",
+    re.I,
 )
+# Nor can an ending that starts so follow "will not".
+_NO_VERB = re.compile(
+    r"\W|(the|an?|in|on|at|of|with|from|to|and|who|that|will|can|cannot|\w+n't|\w{3,}ing|\w+ (not|never)|never)\b", re.I
+)
+_NEGATIVE = re.compile(r"\b(not|cannot|never|except|false|incorrect|least)\b|n['’]t\b|不|错误", re.I)
 
 
 def _numbered(name: str, count: int, meaning: str) -> dict[str, str]:
@@ -53,7 +60,7 @@ def _after_head(original: Item, variant: Item) -> list[str] | None:
 
 
 def _same_context(original: Item, variant: Item) -> str | None:
-    return "the context is unchanged" if plain(variant.context) == plain(original.context) else None
+    return "the context is unchanged" if text.wording(variant.context) == text.wording(original.context) else None
 
 
 class Restatement(VariantType):
@@ -77,7 +84,9 @@ class Restatement(VariantType):
 
 
 class Reverse(VariantType):
-    """The right choice becomes the stem, which asks what led to it. The old context is the answer, beside new ones."""
+    """The right choice becomes the stem, which asks what led to it. The old context is the answer, beside new ones
+    on the same subject.
+    """
 
     def unsuited(self, original: Item) -> str | None:
         return None if head_and_tail(original)[0] else "its context has no finished sentence to be the answer"
@@ -233,7 +242,9 @@ class Negation(VariantType):
         tail = head_and_tail(original)[1]
         if original.language == "en" and _NO_SUBJECT.search(tail):
             return 'its context does not end in a subject that "will not" could follow'
-        if original.asks and re.search(r"\b(not|except|false|incorrect|least)\b|不|错误", original.context, re.I):
+        if not (self._negatable(original, [original.answer]) and self._negatable(original, original.distractors)):
+            return 'its choices do not start with a verb that could follow "will not"'
+        if original.asks and _NEGATIVE.search(original.context):
             return "its question is already negative"
         return None
 
@@ -243,7 +254,8 @@ class Negation(VariantType):
 
     def assemble(self, original: Item, texts: Texts, random: Random) -> Item:
         head, tail = head_and_tail(original)
-        choices = [random.choice(original.distractors), original.answer, *_values("likely", texts)]
+        unlikely = random.choice(self._negatable(original, original.distractors))
+        choices = [unlikely, original.answer, *_values("likely", texts)]
         if original.asks:
             context = join(
                 original, head, say(original, "Which of these is NOT a right answer?", "哪一项不是正确答案？")
@@ -275,6 +287,11 @@ class Negation(VariantType):
     def disassemble(self, original: Item, variant: Item) -> Texts | None:
         before = tuple(map(text.base_form, original.choices))
         return _series("likely", [one for one in variant.distractors if text.nearest(one, before) is None])
+
+    @staticmethod
+    def _negatable(original: Item, choices: Sequence[str]) -> list[str]:
+        follows = original.language == "en" and head_and_tail(original)[1]
+        return [one for one in choices if not (follows and _NO_VERB.match(one.strip()))]
 
 
 class Critical(VariantType):
