@@ -148,7 +148,7 @@ def _sheet(records: list[Record], definitions: Mapping[str, str]) -> str:
             definitions.get(one["type"], ""),
             one.get("original_context", ""),
             one["original_choices"][one["original_label"]] if "original_context" in one else "",
-            one["context"],
+            one.get("prompt_before", "") + one["context"],
             choices[label],
             "\n".join(f"• {choice}" for place, choice in enumerate(choices) if place != label),
         )

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -78,11 +79,33 @@ def run(steps: VariantSteps, plan: Plan, output: StrPath | None) -> dict[str, An
         folder = _outputs.check_folder(output, ("summary.json",), inputs)
         for name in _FOLDERS:
             check_model_folder(folder / name, inputs)
+    earlier = _earlier(folder)
+    if "generator" in earlier["stages"] and "grpo" in settings and "generator" not in settings and plan.model is None:
+        raise InputError(
+            f"GRPO would start from the base model, and replace the generator in {folder}. Add the generator stage, "
+            "which is not trained again if the store has it, or write somewhere else."
+        )
     summary = _Training(steps, plan, settings, folder).carry_out()
+    # Models that an earlier run left in the folder keep their figures.
+    written = {one["folder"] for one in summary["stages"].values()}
+    kept = {name: one for name, one in earlier["stages"].items() if one["folder"] not in written}
+    if "verifier" in kept:
+        summary["verifier"] = earlier["verifier"]
+    summary["stages"] = {name: one for name in STAGES if (one := (kept | summary["stages"]).get(name))}
     if folder:
         with _outputs.staged(folder, folder) as stage:
             (stage / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
     return summary
+
+
+def _earlier(folder: Path | None) -> dict[str, Any]:
+    """The summary that a folder holds, with the stages whose models are still there."""
+    if folder:
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            found = json.loads((folder / "summary.json").read_bytes())
+            stages = {name: one for name, one in found["stages"].items() if (folder / one["folder"]).is_dir()}
+            return {"stages": stages, "verifier": found["verifier"]}
+    return {"stages": {}}
 
 
 def _settings(plan: Plan) -> dict[str, dict[str, Any]]:
@@ -193,7 +216,7 @@ class _Training:
         types = self._stages["generator" if "generator" in self._stages else "grpo"]["types"]
         with self._steps.quiet():
             built = self._steps.augment(
-                f"Measuring the {name} generator",
+                f"Measuring the {'first' if name == 'untrained' else name} generator",
                 benchmark=originals,
                 types=list(types),
                 attempts=1,
@@ -205,7 +228,7 @@ class _Training:
                 precision=plan.precision,
             )
         return {
-            "name": name,
+            "name": "given" if name == "untrained" and built.summary["trained"]["generator"] else name,
             "artifact": built.id,
             **{key: built.summary[key] for key in ("originals", *_RATES)},
             "types": {kind: {key: one[key] for key in _RATES} for kind, one in built.summary["types"].items()},

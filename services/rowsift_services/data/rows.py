@@ -52,6 +52,8 @@ class Question:
     # For a blank in mid-sentence, what follows it. Choices are then judged by how likely they make this text.
     suffix: str | None = None
     answer: str | None = None
+    # For a variant, the question that it was made from.
+    original: str | None = None
     # The reasoning that leads to a free answer, and ends with it.
     solution: str | None = None
     grader: Literal["number", "phrase"] = "phrase"

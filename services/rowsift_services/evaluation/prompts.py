@@ -49,8 +49,8 @@ class Prompter:
         own = [example for subject, example in self._examples if subject == group]
         chosen: list[Question] = []
         for example in own or (example for _, example in self._examples):
-            # An item must never be shown its own answer.
-            if example.question != row.question:
+            # An item must never be shown its own answer, nor a variant its original's.
+            if example.question.strip() not in (row.question.strip(), (row.original or row.question).strip()):
                 chosen.append(example)
             if len(chosen) == wanted:
                 break

@@ -55,7 +55,8 @@ class Quota:
         self._suited = [one for one, reason in zip(originals, reasons, strict=True) if not reason]
         self.wanted = len(self._suited) if quota is None else quota
         self._controls = self.wanted // 2 if self._suited and self.kind.control(self._suited[0].item) else 0
-        self._cap = attempts * (self.wanted - self._controls)
+        self._attempts, self._cap = attempts, attempts * (self.wanted - self._controls)
+        self._one_each = quota is None
         self._tried, self._accepted = Counter[int](), Counter[int]()
 
     def note(self, attempt: Attempt) -> None:
@@ -65,9 +66,14 @@ class Quota:
     def slots(self, most: int) -> list[Slot]:
         """Originals with the fewest variants come first, and of those the least tried."""
         count = min(most, self.wanted - self._controls - self._accepted.total(), self._cap - self._tried.total())
-        if count <= 0 or not self._suited:
+        queue = [
+            (self._accepted[one.position], self._tried[one.position], n)
+            for n, one in enumerate(self._suited)
+            if self._is_open(one.position)
+        ]
+        if count <= 0 or not queue:
             return []
-        queue = [(self._accepted[one.position], self._tried[one.position], n) for n, one in enumerate(self._suited)]
+        count = min(count, len(queue)) if self._one_each else count
         heapq.heapify(queue)
         slots = []
         for _ in range(count):
@@ -75,6 +81,12 @@ class Quota:
             heapq.heapreplace(queue, (accepted + 1, tried + 1, n))
             slots.append(Slot(self._suited[n], self.name, tried))
         return slots
+
+    def _is_open(self, row: int) -> bool:
+        """An original that always fails would otherwise draw every spare attempt, and sink the pass rate with them."""
+        if self._one_each and self._accepted[row]:
+            return False
+        return self._tried[row] < self._attempts * (self._accepted[row] + 1)
 
     def controls(self) -> list[tuple[Variant, Item]]:
         """Never more than the accepted variants, or ignoring the new choice would be the shortcut."""

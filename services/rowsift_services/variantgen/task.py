@@ -15,6 +15,7 @@ from rowsift._records import dumps
 from rowsift.errors import InputError, UnavailableError
 from rowsift_services.data import tables
 from rowsift_services.modeling.settings import Precision
+from rowsift_services.plugins import Plan
 from rowsift_services.runtime import models
 from rowsift_services.runtime.tasks import Spec, Stage, Task
 from rowsift_services.variantgen import backends, figures
@@ -22,12 +23,14 @@ from rowsift_services.variantgen.campaign import Attempt, Campaign
 from rowsift_services.variantgen.rounds import Round
 from rowsift_services.variantgen.writers import Order, Reply, Writer
 from rowsift_services.variants import audit, catalog, records
-from rowsift_services.variants.prompts import Card
+from rowsift_services.variants.prompts import Card, Prompt, schema
 from rowsift_services.variants.verdicts import Judge, RemoteVerifier, VerifierSpec
 
 _REJECTED = "rejected.parquet"
 # A round is what a kill can lose. The first are small, so that a mistake shows early; later ones fill a GPU.
 _FIRST_ROUND, _LARGEST_ROUND = 64, 512
+_FEW = 16
+_PROBE = Order(Prompt("Reply in JSON.", "Say hello."), schema(Plan({"text": ""})), limit=8, temperature=0, seed=0)
 
 
 class AugmentSpec(Spec):
@@ -126,7 +129,7 @@ class Augment(Task[AugmentSpec]):
         before, tried = self._campaign.done(), len(self._campaign.attempts)
         share = min(1 - before, len(orders) * before / tried) if tried else 0
         replies = self._writer.write(orders, lambda done: self.report(before + share * done))
-        if all(one.transient for one in replies) or (not tried and all(one.failure for one in replies)):
+        if self._server_failed(replies) if tried else all(one.failure for one in replies):
             accepted = sum(one.outcome == "accepted" for one in self._campaign.attempts)
             detail = getattr(self._writer, "detail", "")
             raise (UnavailableError if replies[0].transient else InputError)(
@@ -134,6 +137,12 @@ class Augment(Task[AugmentSpec]):
                 f"{accepted:,} accepted variants are kept. Mend that, and run the same command to resume."
             )
         return replies
+
+    def _server_failed(self, replies: Sequence[Reply]) -> bool:
+        """The last rounds are small, and may hold only requests that always fail. Resuming would never pass those."""
+        if not all(one.transient for one in replies):
+            return False
+        return len(replies) >= _FEW or self._writer.write([_PROBE], lambda _: self.check_cancel())[0].transient
 
     @cached_property
     def _writer(self) -> Writer:

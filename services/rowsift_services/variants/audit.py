@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from rowsift_services.data import intervals
@@ -49,7 +49,9 @@ def describe(audited: dict[str, Any]) -> list[str]:
 
 
 def _figures(variants: Sequence[Variant]) -> dict[str, Any]:
-    items, families = [one.item for one in variants], [one.family for one in variants]
+    # A model reads the whole prompt, and HellaSwag's names the activity.
+    items = [replace(one.item, context=one.frame[0] + one.item.context) for one in variants]
+    families = [one.family for one in variants]
     return {
         "variants": len(items),
         "chance": sum(1 / len(item.choices) for item in items) / len(items),

@@ -76,9 +76,10 @@ class Variant:
 
     def question(self) -> Question:
         """The row to evaluate: the context under its original's prompt."""
-        prompt = self.item.context.join(self.frame)
+        item, original = self.item, self.original.context if self.original else None
+        prompt = item.context.join(self.frame)
         return Question(
-            question=self.item.context, prompt=prompt, choices=list(self.item.choices), label=self.item.label
+            question=item.context, prompt=prompt, choices=list(item.choices), label=item.label, original=original
         )
 
 

@@ -5,8 +5,11 @@ import pytest
 from scipy.stats import spearmanr
 
 from rowsift.errors import InputError
+from rowsift_services.data.tables import Entry
 from rowsift_services.evaluation import brittleness
 from rowsift_services.evaluation.brittleness import Pairs
+from rowsift_services.evaluation.prompts import Prompter
+from rowsift_services.variants.records import Variant
 from tests import questions, support
 
 ORIGINALS = questions.records(questions.originals(12))
@@ -86,3 +89,10 @@ def test_variants_of_another_benchmark_are_left_out_and_named(client, model):
     )
     with pytest.raises(InputError, match="its original is not in the benchmark"):
         client.eval(ORIGINALS, model, variants=variants[-7:])
+
+
+def test_a_variant_is_not_shown_its_original_as_an_example():
+    shown = [Variant("original", one).question() for one in questions.originals(2)]
+    prompter = Prompter(None, [Entry(0, "", "", one, None) for one in shown], 1)
+    _, posed, _ = prompter.pose(questions.variants(1)[0].question(), "")
+    assert posed.prompt.startswith(shown[1].text)

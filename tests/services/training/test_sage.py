@@ -130,6 +130,22 @@ def test_asking_again_trains_nothing(sage, client):
     assert (again["stages"], len(client.jobs())) == (sage.summary["stages"], before)
 
 
+def test_stages_can_be_run_one_after_another(sage, client, tmp_path):
+    def run(stages, **changes):
+        options = {key: value for key, value in questions.OPTIONS.items() if key.partition(".")[0] in stages}
+        settings = sage.settings | {"stages": stages, "options": options, "output": tmp_path} | changes
+        return client.sage_train(questions.variant_records(), **settings)
+
+    run("verifier")
+    whole = run("generator,grpo", verifier=tmp_path / "verifier")
+    assert (whole["verifier"], list(whole["stages"])) == (sage.summary["verifier"], ["verifier", "generator", "grpo"])
+    with pytest.raises(InputError, match="GRPO would start from the base model"):
+        run("grpo", verifier=tmp_path / "verifier", model=None)
+    again = run("grpo", verifier=tmp_path / "verifier", model=tmp_path / "generator-sft")
+    assert [one["name"] for one in again["generators"]] == ["given", "grpo"]
+    assert again["stages"]["generator"] == sage.summary["stages"]["generator"]
+
+
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [

@@ -76,6 +76,31 @@ def test_the_cap_ends_it_and_the_shortfall_is_reported(augment, tmp_path):
     assert not (tmp_path / "a.jsonl").exists()
 
 
+@pytest.mark.parametrize(("quota", "rows", "attempts"), [(None, 3, 8), (8, 8, 13)])
+def test_a_hopeless_original_gets_only_its_own_attempts(augment, hosted, quota, rows, attempts):
+    numbers = count()
+
+    def answer(body):
+        texts = questions.TEXTS | {"reason": f"It was day {next(numbers)}."}
+        return questions.chat("Sure!" if "box" in str(body) else json.dumps(texts))
+
+    hosted.answer = answer
+    summary = augment(ORIGINALS[:4], types="causal", quota=quota).summary
+    assert (summary["rows"], summary["attempts"]) == (rows, attempts)
+
+
+def test_a_request_that_always_fails_does_not_block_the_job(augment, hosted):
+    hosted.answer = lambda body: (500, "oops") if "box" in str(body) else questions.well_written(body)
+    summary = augment(ORIGINALS[:3], types="causal", attempts=2).summary
+    assert (summary["rows"], summary["outcomes"]["no_reply"], summary["shortfall"]) == (2, 2, 1)
+
+
+def test_a_rewritten_context_keeps_the_space_after_its_prefix(augment):
+    row = {"activity_label": "Home", "ctx": "[header] How to make tea [title] Boil water.", "label": 0}
+    (variant,) = augment([row | {"endings": ["Pour it.", "Sing."]}], types="restatement").records()
+    assert (variant["prompt_before"], variant["original_context"][:3]) == ("Home: ", "How")
+
+
 def test_unsuited_and_unusable_originals_are_counted_and_named(augment):
     items = [BOILING, replace(BOILING, choices=("0 C", "all of the above"), label=0), replace(KETTLE, label=7)]
     built = augment(questions.records(items), types="negation")

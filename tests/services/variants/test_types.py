@@ -126,7 +126,20 @@ def test_ordinary_choices_are_not_taken_for_references(choice):
     assert not text.refers_to_others(choice)
 
 
+def test_negation_takes_only_endings_that_can_follow_will_not():
+    odd = ("in blue shorts pours it.", "doesn't drink.", ", tired, sits down.", "holding a cup waits.")
+    assert {
+        assembled("negation", replace(KETTLE, choices=("pours it.", "sits.", *odd), label=0), n).answer
+        for n in range(20)
+    } == {"sit."}
+    for one in odd:
+        assert "verb" in checks.unsuited("negation", replace(KETTLE, choices=(one, "sits."), label=0))
+    for tail in ("when he", "next"):
+        assert "subject" in checks.unsuited("negation", replace(KETTLE, context=f"{FILLS} {tail}"))
+
+
 def test_an_item_that_does_not_suit_a_type_says_why():
+    assert "already negative" in checks.unsuited("negation", replace(BOILING, context="Why isn't ice a gas?"))
     assert "already negative" in checks.unsuited("negation", replace(BOILING, context="Which is not a gas?"))
     assert "subject" in checks.unsuited("negation", replace(KETTLE, context=f"{FILLS} she is"))
     assert "no finished sentence" in checks.unsuited("reverse", replace(KETTLE, context="a cook"))
@@ -154,6 +167,8 @@ def test_verbs_follow_will_not(phrase, base):
     [
         ("restatement", {"context": KETTLE.context.upper(), "answer": KETTLE.answer}, "it is a copy of the original"),
         ("restatement", {"context": KETTLE.context, "answer": "makes tea."}, "the context is unchanged"),
+        ("restatement", {"context": f"{KETTLE.context.replace('.', '')}!", "answer": "sits."}, "the context is unch"),
+        ("critical", {"event": FILLS}, "the context is unchanged"),
         ("restatement", {"context": "厨师把水壶装满了水", "answer": "makes tea."}, "a field is in another language"),
         ("restatement", {"context": "Tea time.", "answer": 3}, "the reply lacks a field"),
         ("restatement", {"context": "Tea time.", "answer": "..."}, "a field is empty"),
@@ -182,6 +197,19 @@ def test_rejects_are_of_every_kind_and_each_follows_its_valid_twin():
         assert (valid.labels["valid"], reject.labels["valid"]) == (True, False)
         assert valid.item != reject.item
         assert valid.type == reject.type
+
+
+def test_borrowed_text_is_a_reject_only_if_it_names_another_subject():
+    def kinds(event):
+        originals = [replace(KETTLE, context=f"Cook{n} fills kettle{n}. she") for n in range(30)]
+        accepted = [
+            Variant("critical", assembled("critical", one, event=event.format(n)), one)
+            for n, one in enumerate(originals)
+        ]
+        return {one.reject for one in examples.labelled(accepted, seed=0)}
+
+    assert "foreign_text" in kinds("Cook{0} drops kettle{0}.")
+    assert "foreign_text" not in kinds("Storm number {0} cuts the power.")
 
 
 def test_the_audit_finds_a_planted_shortcut():
