@@ -48,7 +48,7 @@ def words(text: str) -> list[str]:
 
 def wording(text: str) -> list[str]:
     """Words and signs in their order of first use: the same for a text that is only repunctuated, or said twice."""
-    return list(dict.fromkeys(re.findall(rf"{_WORD.pattern}|[^\w\s.,;:!?'\"“”‘’。、]", plain(text))))
+    return list(dict.fromkeys(re.findall(rf"{_WORD.pattern}|[^\w\s.,;:!?'\"“”\u2018\u2019。、]", plain(text))))
 
 
 def overlap(first: str, second: str) -> float:

@@ -23,7 +23,7 @@ _NO_SUBJECT = re.compile(
 _NO_VERB = re.compile(
     r"\W|(the|an?|in|on|at|of|with|from|to|and|who|that|will|can|cannot|\w+n't|\w{3,}ing|\w+ (not|never)|never)\b", re.I
 )
-_NEGATIVE = re.compile(r"\b(not|cannot|never|except|false|incorrect|least)\b|n['’]t\b|不|错误", re.I)
+_NEGATIVE = re.compile(r"\b(not|cannot|never|except|false|incorrect|least)\b|n['\u2019]t\b|不|错误", re.I)
 
 
 def _numbered(name: str, count: int, meaning: str) -> dict[str, str]:
