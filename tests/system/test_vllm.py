@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import rowsift
 from rowsift_services.variants import catalog
 from tests import questions, support
 from tests.system.test_resuming import gone
@@ -68,4 +69,7 @@ def test_quotas_are_filled_though_vllm_is_killed_midway(inputs, tmp_path):
     assert result["retries"] > 0
     assert result["per_accepted"]["verified_tokens"] > 0
     assert "vLLM died or hung, and was started again." in result["notices"]
-    assert (store / "vllm.log").read_text().count(f"Loaded new LoRA adapter: name '{result['spec']['generator']}'") == 2
+    assert result["structural_rate"]["value"] > 0.5
+    with rowsift.connect(store=store) as client:
+        adapter = client.artifact(result["id"]).spec["generator"]
+    assert (store / "vllm.log").read_text().count(f"Loaded new LoRA adapter: name '{adapter}'") == 2

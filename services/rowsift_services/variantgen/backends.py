@@ -24,7 +24,6 @@ _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _WINDOW = 4096
 _FLAGS = (
     "--generation-config=vllm",
-    '--structured-outputs-config={"backend": "xgrammar", "disable_any_whitespace": true}',
     # The verifier may share the device.
     "--gpu-memory-utilization=0.6",
 )

@@ -1,5 +1,7 @@
 """Writing with vLLM: a sidecar, or one that Rowsift supervises."""
 
+import json
+import re
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -14,6 +16,7 @@ from rowsift_services.variantgen.supervisor import Supervised
 from rowsift_services.variantgen.writers import TOO_LONG, Order, Reply
 
 _PROBE = "ready"
+_STRING = r'"([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,15 @@ class Wanted:
     # The adapter's name holds its digest, so a server can never answer with an earlier one.
     adapter_name: str
     adapter: Path | None
+
+
+def pattern(schema: dict[str, Any]) -> str:
+    """The schema's objects, as json.dumps lays them out, which is what a trained generator has learnt.
+
+    Given the schema itself, vLLM allows either endless whitespace or none. With none, trained fields come out empty.
+    """
+    keys = (re.sub(r"([^\w\s\"-])", r"\\\1", json.dumps(name, ensure_ascii=False)) for name in schema["properties"])
+    return r"\{" + ", ".join(f"{key}: {_STRING}" for key in keys) + r"\}"
 
 
 def check_base(api: Api, names: Collection[str]) -> list[dict[str, Any]]:
@@ -60,7 +72,7 @@ class Vllm(Remote):
         if self._window and len(ids) + order.limit > self._window:
             return TOO_LONG
         sampling = {"temperature": order.temperature, "seed": order.seed, "max_tokens": order.limit}
-        answer = self._complete(self._name, ids, structured_outputs={"json": order.schema}, **sampling)
+        answer = self._complete(self._name, ids, structured_outputs={"regex": pattern(order.schema)}, **sampling)
         return remote.reply_from(answer, answer["choices"][0]["text"])
 
     def recover(self, failures: set[str], waiting: Callable[[], None]) -> None:

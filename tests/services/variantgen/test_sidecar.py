@@ -1,5 +1,7 @@
 """A vLLM that misbehaves. tests/system/test_vllm.py has the real one."""
 
+import json
+import re
 import time
 
 import grpc
@@ -13,7 +15,7 @@ from rowsift_services.variantgen.writers import Order
 from rowsift_services.variants.prompts import Prompt
 from tests import questions, support
 
-ORDER = Order(Prompt("causal", "Context"), {"type": "object"}, 20, 0.7, 1)
+ORDER = Order(Prompt("causal", "Context"), {"properties": {"reason": {}}}, 20, 0.7, 1)
 
 
 def behaving(body):
@@ -28,6 +30,15 @@ def writer(server, tmp_path):
     made = vllm.Vllm(remote.Api(server.url, None), wanted, support.tokenizer(chat=True), lambda _: None)
     made.make_ready(lambda: None)
     return made
+
+
+def test_the_constraint_is_the_layout_that_a_generator_is_trained_on():
+    texts = {"reason": 'He said "好".\n', "a.b": "\\"}
+    allows = re.compile(vllm.pattern({"properties": texts})).fullmatch
+    assert allows(json.dumps(texts, ensure_ascii=False))
+    assert allows(json.dumps(texts))
+    assert not allows(json.dumps(texts, separators=(",", ":")))
+    assert not allows(json.dumps({"reason": "", "a-b": ""}))
 
 
 def test_an_adapter_of_another_base_is_a_failed_precondition(sage, hosted, tmp_path, monkeypatch):
