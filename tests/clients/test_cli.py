@@ -80,9 +80,12 @@ def limited():
     resource.setrlimit(resource.RLIMIT_FSIZE, (16_000, 16_000))
 
 
-def test_a_full_disk_keeps_the_earlier_output(cli, tmp_path):
+def test_a_full_disk_keeps_the_earlier_output(cli, tmp_path, tmp_path_factory):
+    # These rows are small enough to download, as they are compressed then, and too large to write out.
+    rows = [{"text": f"{number} {'word ' * 40}"} for number in range(150)]
+    pool = support.write_jsonl(tmp_path_factory.mktemp("full") / "pool.jsonl", rows)
     (tmp_path / "out.jsonl").write_text("earlier")
-    done = cli("score", POOL, "--method", "random", "-o", "out.jsonl", preexec_fn=limited)
+    done = cli("score", pool, "--method", "random", "-o", "out.jsonl", preexec_fn=limited)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "No space is left for out.jsonl" in done.stderr
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("out.jsonl", "earlier")]

@@ -1,7 +1,7 @@
 """Trains SAGE's verifier and generator, and measures both on questions that neither has seen."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -17,7 +17,6 @@ from rowsift.errors import InputError
 from rowsift.workflows._findings import name_of
 
 STAGES = ("verifier", "generator", "grpo")
-_FOLDERS = ("verifier", "generator", "generator-sft")
 _RATES = ("attempts", "outcomes", "structural_rate", "pass_rate", "reward")
 
 
@@ -77,8 +76,8 @@ def run(steps: VariantSteps, plan: Plan, output: StrPath | None) -> dict[str, An
     if output is not None:
         inputs = (plan.variants, plan.labels, *model_inputs(plan.model))
         folder = _outputs.check_folder(output, ("summary.json",), inputs)
-        for name in _FOLDERS:
-            check_model_folder(folder / name, inputs)
+        for stage in settings:
+            check_model_folder(folder / _folder(stage, settings), inputs)
     earlier = _earlier(folder)
     if "generator" in earlier["stages"] and "grpo" in settings and "generator" not in settings and plan.model is None:
         raise InputError(
@@ -96,6 +95,11 @@ def run(steps: VariantSteps, plan: Plan, output: StrPath | None) -> dict[str, An
         with _outputs.staged(folder, folder) as stage:
             (stage / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
     return summary
+
+
+def _folder(stage: str, stages: Container[str]) -> str:
+    """The last generator has the plain name, which is where `augment` looks."""
+    return {"grpo": "generator", "generator": "generator-sft" if "grpo" in stages else "generator"}.get(stage, stage)
 
 
 def _earlier(folder: Path | None) -> dict[str, Any]:
@@ -155,18 +159,17 @@ class _Training:
         accuracy = None
         if "verifier" in self._settings:
             examples, unseen = (self._examples(part) for part in ("train", "held_out"))
-            self._verifier = self._train("verifier", "Training the verifier", "verifier", data=examples, model=base)
+            self._verifier = self._train("verifier", "Training the verifier", data=examples, model=base)
             verdicts = self._steps.verify("Measuring the verifier", dataset=unseen, verifier=self._judge())
             accuracy = {name: verdicts.summary[name] for name in ("accuracy", "model_accuracy", "no_verdict")}
             accuracy |= {"labels": "given" if self._labels else "synthesised", "artifact": verdicts.id}
         generators = {"untrained": base}
         if "generator" in self._settings:
-            name = "generator-sft" if "grpo" in self._settings else "generator"
-            generators["sft"] = self._train("generator", "Training the generator", name, data=taught, model=base)
+            generators["sft"] = self._train("generator", "Training the generator", data=taught, model=base)
         if "grpo" in self._settings:
             start = {"data": taught, "model": generators.get("sft", base), "verifier": self._judge()}
             name = "sft+grpo" if "sft" in generators else "grpo"
-            generators[name] = self._train("grpo", "Reinforcing the generator", "generator", **start)
+            generators[name] = self._train("grpo", "Reinforcing the generator", **start)
         limit = RECIPES[plan.recipe].limit if plan.limit is None else plan.limit
         measured = self._verifier and limit and len(generators) > 1
         return {
@@ -195,7 +198,8 @@ class _Training:
         chosen = model or self._verifier
         return chosen and judged_by(chosen, self._plan.aggregation, self._plan.precision)
 
-    def _train(self, stage: str, label: str, folder: str, **spec: Any) -> Artifact:
+    def _train(self, stage: str, label: str, **spec: Any) -> Artifact:
+        folder = _folder(stage, self._settings)
         model = self._steps.train_stage(
             label, self._settings[stage], stage=stage, precision=self._plan.precision, **spec
         )

@@ -66,27 +66,20 @@ class Quota:
     def slots(self, most: int) -> list[Slot]:
         """Originals with the fewest variants come first, and of those the least tried."""
         count = min(most, self.wanted - self._controls - self._accepted.total(), self._cap - self._tried.total())
-        queue = [
-            (self._accepted[one.position], self._tried[one.position], n)
-            for n, one in enumerate(self._suited)
-            if self._is_open(one.position)
-        ]
-        if count <= 0 or not queue:
+        if count <= 0:
             return []
-        count = min(count, len(queue)) if self._one_each else count
+        queue = [(self._accepted[one.position], self._tried[one.position], n) for n, one in enumerate(self._suited)]
         heapq.heapify(queue)
-        slots = []
-        for _ in range(count):
-            accepted, tried, n = queue[0]
-            heapq.heapreplace(queue, (accepted + 1, tried + 1, n))
-            slots.append(Slot(self._suited[n], self.name, tried))
+        slots: list[Slot] = []
+        while queue and len(slots) < count:
+            hoped, tried, n = heapq.heappop(queue)
+            source = self._suited[n]
+            # An original that always fails would otherwise draw every spare attempt, and sink the pass rate with them.
+            spent = tried >= self._attempts * (self._accepted[source.position] + 1)
+            if not (spent or (self._one_each and hoped)):
+                slots.append(Slot(source, self.name, tried))
+                heapq.heappush(queue, (hoped + 1, tried + 1, n))
         return slots
-
-    def _is_open(self, row: int) -> bool:
-        """An original that always fails would otherwise draw every spare attempt, and sink the pass rate with them."""
-        if self._one_each and self._accepted[row]:
-            return False
-        return self._tried[row] < self._attempts * (self._accepted[row] + 1)
 
     def controls(self) -> list[tuple[Variant, Item]]:
         """Never more than the accepted variants, or ignoring the new choice would be the shortcut."""
