@@ -81,8 +81,8 @@ def limited():
 
 
 def test_a_full_disk_keeps_the_earlier_output(cli, tmp_path, tmp_path_factory):
-    # These rows are small enough to download, as they are compressed then, and too large to write out.
-    rows = [{"text": f"{number} {'word ' * 40}"} for number in range(150)]
+    # So many scores fit under the limit as Parquet, in which they are downloaded, and not as JSONL.
+    rows = [{"text": f"row {number}"} for number in range(200)]
     pool = support.write_jsonl(tmp_path_factory.mktemp("full") / "pool.jsonl", rows)
     (tmp_path / "out.jsonl").write_text("earlier")
     done = cli("score", pool, "--method", "random", "-o", "out.jsonl", preexec_fn=limited)
