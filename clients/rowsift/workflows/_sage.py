@@ -76,8 +76,8 @@ def run(steps: VariantSteps, plan: Plan, output: StrPath | None) -> dict[str, An
     if output is not None:
         inputs = (plan.variants, plan.labels, *model_inputs(plan.model))
         folder = _outputs.check_folder(output, ("summary.json",), inputs)
-        for stage in settings:
-            check_model_folder(folder / _folder(stage, settings), inputs)
+        for name in settings:
+            check_model_folder(folder / _folder(name, settings), inputs)
     earlier = _earlier(folder)
     if "generator" in earlier["stages"] and "grpo" in settings and "generator" not in settings and plan.model is None:
         raise InputError(
