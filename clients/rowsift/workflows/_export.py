@@ -93,14 +93,13 @@ def _write_task(folder: Path, task: str, records: list[Record], inputs: tuple[An
     originals: dict[tuple[str, ...], Record] = {}
     for one in records:
         parts[f"{task}_" + re.sub(r"\W+", "_", one["type"]).lower()].append(item(one))
-    aggregates = [{"metric": name, "aggregation": "mean", "weight_by_size": True} for name in _METRICS]
-    files = {"items.py": _LOADER, "group.yaml": _yaml(group=task, task=list(parts), aggregate_metric_list=aggregates)}
-    for one in records:
         if "original_context" in one:
             original = item(one, "original_")
             # Rows can list one original's choices in different orders, as HellaSwag-Pro's Chinese ones do.
             key = original["prompt"], original["choices"][original["label"]], *sorted(original["choices"])
             originals.setdefault(key, original)
+    aggregates = [{"metric": name, "aggregation": "mean", "weight_by_size": True} for name in _METRICS]
+    files = {"items.py": _LOADER, "group.yaml": _yaml(group=task, task=list(parts), aggregate_metric_list=aggregates)}
     if originals:
         parts[f"{task}_originals"] = list(originals.values())
     for name, items in parts.items():

@@ -99,7 +99,9 @@ def run(steps: VariantSteps, plan: Plan, output: StrPath | None) -> dict[str, An
 
 def _folder(stage: str, stages: Container[str]) -> str:
     """The last generator has the plain name, which is where `augment` looks."""
-    return {"grpo": "generator", "generator": "generator-sft" if "grpo" in stages else "generator"}.get(stage, stage)
+    if stage == "generator" and "grpo" in stages:
+        return "generator-sft"
+    return "generator" if stage == "grpo" else stage
 
 
 def _earlier(folder: Path | None) -> dict[str, Any]:
