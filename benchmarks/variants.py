@@ -29,8 +29,8 @@ _FILES = {
     "critical": "critical_thinking",
 }
 _FIELDS = ("context", "choices", "label")
-# Whole items are long, so these hold about as many tokens as the cpu recipe's generator is trained on.
-_TRAINING_ROWS = 550
+# As many as the cpu recipe's generator learns from. Whole items are longer, so they hold about twice its tokens.
+_TRAINING_ROWS = 1200
 _SEED, _TEMPERATURE, _LIMIT = 0, 0.7, 320
 
 Item = dict[str, Any]
@@ -73,11 +73,11 @@ def loop(folder: Path, originals: list[Item], address: str, verifier: str) -> It
         try:
             candidate = pb.Candidate(type=name, original=original, variant=pb.Item(**json.loads(reply)))
         except (ValueError, TypeError):
-            yield "malformed"
+            yield "unparsable"
             continue
         request = pb.VerifyRequest(verifier={"model": verifier, "precision": "float32"}, candidates=[candidate])
         (verdict,) = service.Verify(request).verdicts
-        yield "malformed" if verdict.fault else "accepted" if verdict.probability >= 0.5 else "rejected"
+        yield verdict.fault or ("accepted" if verdict.probability >= 0.5 else "rejected")
 
 
 def main() -> None:
@@ -112,6 +112,7 @@ def main() -> None:
         started = time.perf_counter()
         for outcome in attempts:
             outcomes[outcome] += 1
+            print(f"loop, {time.perf_counter() - started:.0f} s: {dict(outcomes)}", file=sys.stderr)
             if outcomes["accepted"] >= arguments.accepted and outcomes.total() % len(_FILES) == 0:
                 break
         runs["Whole-item loop"] = outcomes, time.perf_counter() - started
@@ -120,8 +121,8 @@ def main() -> None:
     rates = {name: 60 * counts["accepted"] / seconds for name, (counts, seconds) in runs.items()}
     for name, (counts, seconds) in runs.items():
         print(
-            f"{name:16}{counts['accepted']:4} of {counts.total():4} accepted ({counts['malformed']} malformed) in "
-            f"{seconds:4.0f} s: {rates[name]:5.1f} a minute; Rowsift is {rates['Rowsift'] / rates[name]:.1f}x"
+            f"{name:16}{counts['accepted']:4} of {counts.total():4} accepted in {seconds:4.0f} s: "
+            f"{rates[name]:5.1f} a minute; Rowsift is {rates['Rowsift'] / rates[name]:.1f}x\n  {dict(counts)}"
         )
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 import rowsift
-from tests import questions, support
+from tests import questions, s3, support
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -14,14 +14,25 @@ settings.load_profile("quick")
 TOKEN = "test-token"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share something slow to make run in one process."""
+    for item in items:
+        shared = next((name for name in ("plane", "sage") if name in item.fixturenames), None)
+        item.add_marker(pytest.mark.xdist_group(shared or item.path.stem))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):
-    """No test reaches the hub, the user's store or the user's server."""
+    """No test reaches the hub, a metadata service, or the user's store, server or cluster."""
     home = tmp_path_factory.mktemp("home")
+    theirs = ("ROWSIFT_", "HF_", "AWS_", "HELM_", "KUBERNETES_")
+    ours = {"XDG_CACHE_HOME": home, "HF_HOME": home / "hub", "HF_HUB_OFFLINE": 1}
+    ours |= {"AWS_EC2_METADATA_DISABLED": "true", "KUBECONFIG": os.devnull}
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("ROWSIFT_", "HF_")) and name != "ROWSIFT_DATA"]:
+        for name in [name for name in os.environ if name.startswith(theirs) and name != "ROWSIFT_DATA"]:
             patch.delenv(name)
-        for name, value in {"XDG_CACHE_HOME": home, "HF_HOME": home / "hub", "HF_HUB_OFFLINE": 1}.items():
+        for name, value in ours.items():
             patch.setenv(name, str(value))
         yield
 
@@ -90,3 +101,21 @@ def sage(tmp_path_factory, client, instruction_model):
     settings = {"model": instruction_model, "options": questions.OPTIONS, "held_out": 0.2, "backend": "transformers"}
     client.sage_train(questions.variant_records(), output=folder, **settings)
     return SimpleNamespace(folder=folder, settings=settings, summary=json.loads((folder / "summary.json").read_text()))
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory, _isolated):
+    support.require("minio")
+    with s3.Minio(tmp_path_factory.mktemp("minio")) as running:
+        yield running
+
+
+@pytest.fixture(params=["folder", "s3"])
+def location(request, tmp_path, monkeypatch):
+    """An empty store of each kind."""
+    if request.param == "folder":
+        return str(tmp_path / "store")
+    running = request.getfixturevalue("minio")
+    for name, value in running.environment.items():
+        monkeypatch.setenv(name, value)
+    return running.new_store()

@@ -3,14 +3,18 @@
 import json
 import os
 import random
+import shutil
+import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+import psutil
 import pytest
+import requests
 
 ROOT = Path(__file__).parents[1]
 SAMPLE = ROOT / "clients/rowsift/workflows/sample"
@@ -199,9 +203,42 @@ def started(*arguments, **more):
             process.kill()
 
 
-def wait_until(condition, seconds=180):
+def wait_until(condition, seconds=180, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "The condition never came true."
-        time.sleep(0.02)
+        time.sleep(pause)
     return found
+
+
+def is_worker(process):
+    with suppress(psutil.Error):
+        return "rowsift_services.runtime.worker" in process.cmdline()
+    return False
+
+
+def require(*programs):
+    if missing := [name for name in programs if not shutil.which(name)]:
+        pytest.skip(f"{missing[0]} is not installed; `make tools` installs it")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def certificate(folder):
+    """A self-signed one for this machine, and its key."""
+    require("openssl")
+    files = folder / "tls.crt", folder / "tls.key"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-out", files[0], "-keyout", files[1]], check=True, capture_output=True)
+    return files
+
+
+def get(url, **more):
+    """The answer from a server on this machine, or None."""
+    with requests.Session() as session, suppress(requests.RequestException):
+        session.trust_env = False
+        return session.get(url, timeout=10, **more)
+    return None

@@ -101,7 +101,9 @@ class Artifact:
             if self.kind == "dataset":
                 yield Records(
                     lambda: (
-                        line for batch in file.iter_batches(1024, columns=["record"]) for line in batch[0].to_pylist()
+                        line
+                        for group in range(file.num_row_groups)
+                        for line in file.read_row_group(group, ["record"], use_threads=False)[0].to_pylist()
                     ),
                     typed if _TYPED in self._files else None,
                 )

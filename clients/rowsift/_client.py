@@ -1,22 +1,20 @@
 """The Python interface. Every command of the command line is one method here."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice
-from typing import Any, Self
-
-from google.protobuf import json_format
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rowsift import _outputs, _terminal
 from rowsift._artifact import Artifact, check_model_folder
 from rowsift._connection import Connection
+from rowsift._operations import Operations
 from rowsift._places import StrPath
 from rowsift._sources import model_inputs
-from rowsift._steps import encoding
+from rowsift._steps import build, encoding
 from rowsift._variant_steps import Names, VariantSteps
-from rowsift._wire import from_struct
+from rowsift._wire import TLS_SCHEME, from_struct
 from rowsift.errors import InputError
-from rowsift.v1 import artifacts_pb2, jobs_pb2, scoring_pb2
+from rowsift.v1 import common_pb2, scoring_pb2
 from rowsift.workflows import _augment, _curate, _demo, _export, _robustness, _sage
 
 # A path, a folder, a hub id, an artifact or its id, a list of dicts, a pandas frame or a `datasets.Dataset`.
@@ -34,10 +32,13 @@ def connect(
     error, and notices to the "rowsift" logger.
     """
     target = target or os.environ.get("ROWSIFT_TARGET")
-    return Client(Connection(target, store, token or os.environ.get("ROWSIFT_TOKEN")), progress)
+    connection = Connection(target, store, token or os.environ.get("ROWSIFT_TOKEN"))
+    for address in connection.unencrypted:
+        _terminal.log.warning(f"The token and your rows travel to {address} unencrypted. For TLS, use {TLS_SCHEME}.")
+    return Client(connection, progress)
 
 
-class Client:
+class Client(Operations):
     """`connect` makes one. A call that was made before returns its stored result, and one that was cut off resumes.
 
     Arguments that several methods share:
@@ -47,20 +48,9 @@ class Client:
     - `template` is "model", "plain", "datelm" or a Jinja file. `max_length` cuts rows, in tokens. `eos` says whether
       the end-of-text token is a target.
     - `batch_tokens` is the most tokens in one batch. It changes speed and memory, and results only by rounding.
+    - `workers` is how many GPUs share the work: processes on one host, or pods in a cluster. The same goes for it.
     - `fresh` computes again instead of reusing a stored result.
     """
-
-    def __init__(self, connection: Connection, progress: bool) -> None:
-        self._connection, self._progress = connection, progress
-
-    def close(self) -> None:
-        self._connection.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def inspect(self, file: Rows, *, columns: Mapping[str, str] | None = None) -> Artifact:
         """Reads rows into a dataset, whose summary has their `kind`, their number in `rows`, and a `sample`."""
@@ -85,6 +75,7 @@ class Client:
         max_length: int | None = None,
         eos: bool = True,
         batch_tokens: int | None = None,
+        workers: int | None = None,
         fresh: bool = False,
     ) -> Artifact:
         """Scores every pool row against the references. Its records have `row`, `score`, `skipped` and `row_hash`.
@@ -93,7 +84,7 @@ class Client:
         """
         if output is not None:
             _outputs.check_file(output, (pool, reference, template, *model_inputs(model)))
-        steps = self._steps(columns, batch_tokens, fresh)
+        steps = self._steps(columns, batch_tokens, fresh, workers)
         rows = steps.dataset(pool, "pool")
         references = None if reference is None else steps.dataset(reference, "references")
         steps.check_columns()
@@ -165,6 +156,7 @@ class Client:
         max_length: int | None = None,
         eos: bool = True,
         batch_tokens: int | None = None,
+        workers: int | None = None,
         fresh: bool = False,
         **settings: Any,
     ) -> Artifact:
@@ -174,7 +166,7 @@ class Client:
         """
         if output is not None:
             check_model_folder(output, (data, *model_inputs(model)))
-        steps = self._steps(columns, batch_tokens, fresh)
+        steps = self._steps(columns, batch_tokens, fresh, workers)
         rows = steps.dataset(data, "data")
         steps.check_columns()
         trained = steps.train(
@@ -207,6 +199,7 @@ class Client:
         template: StrPath | None = None,
         max_length: int | None = None,
         batch_tokens: int | None = None,
+        workers: int | None = None,
         fresh: bool = False,
     ) -> Artifact:
         """Measures a model. The summary has `metrics` and their 95% `intervals`, and the records are the items' marks.
@@ -220,7 +213,7 @@ class Client:
         models, sets = _robustness.several(model), _robustness.several(variants)
         inputs = (benchmark, examples, template, *sets, *(file for one in models for file in model_inputs(one)))
         _outputs.check_files((output,), inputs)
-        steps = self._steps(columns, batch_tokens, fresh)
+        steps = self._steps(columns, batch_tokens, fresh, workers)
         settings = {"mode": mode, "limit": limit, "shots": shots, "max_new_tokens": max_new_tokens}
         spec: dict[str, Any] = {**settings, "precision": precision, "encoding": encoding(template, max_length, None)}
         if not models or (variants is not None and not sets):
@@ -268,6 +261,7 @@ class Client:
         max_length: int | None = None,
         eos: bool = True,
         batch_tokens: int | None = None,
+        workers: int | None = None,
         fresh: bool = False,
         **settings: Any,
     ) -> dict[str, Any]:
@@ -295,7 +289,7 @@ class Client:
             precision=precision,
             encoding=encoding(template, max_length, eos),
         )
-        return _curate.run(self._steps(columns, batch_tokens, fresh), plan, output)
+        return _curate.run(self._steps(columns, batch_tokens, fresh, workers), plan, output)
 
     def demo(self, output: StrPath = "rowsift-demo", *, precision: str = "auto", fresh: bool = False) -> dict[str, Any]:
         """Runs `curate` on a small model-written sample, with pythia-70m."""
@@ -445,59 +439,18 @@ class Client:
             for one in listed.methods
         ]
 
-    def jobs(self, *, limit: int | None = None) -> list[dict[str, Any]]:
-        """The store's jobs, newest first."""
-        pages = self._pages(self._connection.jobs.ListJobs, jobs_pb2.ListJobsRequest)
-        return list(islice((_job(job) for page in pages for job in page.jobs), limit))
-
-    def job(self, job_id: str, *, wait: bool = False) -> dict[str, Any]:
-        """One job, by its id or the start of it. With `wait`, once it is no longer running."""
-        job = self._connection.call(self._connection.jobs.GetJob, jobs_pb2.GetJobRequest(id=job_id)).job
-        if wait:
-            with _terminal.progress(f"Job {job.id[:12]}", shown=self._progress) as show:
-                job = self._connection.follow(job, lambda update: show(update.progress))
-        return _job(job)
-
-    def cancel(self, job_id: str) -> dict[str, Any]:
-        """Stops a job after its current batch. Its finished work is kept, and asking for it again resumes it."""
-        self._connection.call(self._connection.jobs.CancelJob, jobs_pb2.CancelJobRequest(id=job_id))
-        return self.job(job_id, wait=True)
-
-    def artifacts(self, *, limit: int | None = None) -> list[dict[str, Any]]:
-        """The store's artifacts, newest first, each with its `id`, `kind`, `summary` and `inputs`."""
-        pages = self._pages(self._connection.artifacts.ListArtifacts, artifacts_pb2.ListArtifactsRequest)
-        listed = (one for page in pages for one in page.artifacts)
-        return [
-            {"id": one.id, "kind": one.kind, "summary": from_struct(one.summary), "inputs": list(one.inputs)}
-            for one in islice(listed, limit)
-        ]
-
-    def artifact(self, artifact_id: str) -> Artifact:
-        """One artifact, by its id or the start of it."""
-        return Artifact(self._connection, artifact_id)
-
     def _steps(
-        self, columns: Mapping[str, str] | None, batch_tokens: int | None = None, fresh: bool = False
+        self,
+        columns: Mapping[str, str] | None,
+        batch_tokens: int | None = None,
+        fresh: bool = False,
+        workers: int | None = None,
     ) -> VariantSteps:
-        return VariantSteps(
-            self._connection, progress=self._progress, columns=columns, batch_tokens=batch_tokens, fresh=fresh
-        )
-
-    def _pages(self, method: Callable[..., Any], request: Callable[..., object]) -> Iterator[Any]:
-        page = self._connection.call(method, request())
-        yield page
-        while page.next_page_token:
-            page = self._connection.call(method, request(page_token=page.next_page_token))
-            yield page
+        execution = build(common_pb2.Execution, batch_tokens=batch_tokens, workers=workers)
+        return VariantSteps(self._connection, execution, progress=self._progress, columns=columns, fresh=fresh)
 
 
 def _saved(artifact: Artifact, output: StrPath | None) -> Artifact:
     if output is not None:
         artifact.save(output)
     return artifact
-
-
-def _job(job: jobs_pb2.Job) -> dict[str, Any]:
-    values = json_format.MessageToDict(job, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
-    state = values["state"].removeprefix("JOB_STATE_").lower()
-    return {"progress": None, "error": None} | values | {"state": state, "spec": from_struct(job.spec)}

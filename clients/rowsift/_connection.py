@@ -1,14 +1,16 @@
 """Calls to the services: addresses, the token, errors, files and waiting for jobs."""
 
 import hashlib
+import os
 import re
 import secrets
+import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import grpc
 from google.rpc import error_details_pb2
@@ -16,11 +18,14 @@ from grpc_status import rpc_status
 
 from rowsift._places import StrPath
 from rowsift._server import Server
-from rowsift._wire import CHUNK_BYTES, CLIENT_OPTIONS, ERROR_DOMAIN, SERVICES, is_local
+from rowsift._terminal import log, printable
+from rowsift._wire import CHUNK_BYTES, CLIENT_OPTIONS, ERROR_DOMAIN, SERVICE_HEADER, SERVICES, TLS_SCHEME, is_local
 from rowsift.errors import BusyError, CancelledError, InputError, RowsiftError, UnavailableError, _from_reason
 from rowsift.v1 import (
     artifacts_pb2,
     artifacts_pb2_grpc,
+    diagnostics_pb2,
+    diagnostics_pb2_grpc,
     evaluation_pb2_grpc,
     jobs_pb2,
     jobs_pb2_grpc,
@@ -31,9 +36,15 @@ from rowsift.v1 import (
     variantqual_pb2_grpc,
 )
 
-# How long a server may stay away in mid-job, and how often a job may die with nothing more done.
+T = TypeVar("T")
+
+# How long a server that has answered before may stay away, and how often a job may die with nothing more done.
 _PATIENCE_SECONDS, _FRUITLESS_ATTEMPTS = 120, 3
+# One that has never answered is more likely misnamed, but a load balancer may need a second try.
+_FIRST_SECONDS = 2
 _CALL_SECONDS = 300
+# What a call ends in when a server, or a gateway's connection to it, goes away.
+_CUT_OFF = ("UNAVAILABLE", "CANCELLED", "DEADLINE_EXCEEDED", "INTERNAL", "UNKNOWN")
 
 
 def _addresses(target: str) -> dict[str, str]:
@@ -41,17 +52,40 @@ def _addresses(target: str) -> dict[str, str]:
     named = dict(part.strip().rpartition("=")[::2] for part in target.split(","))
     addresses = {service: named.get(service) or named.get("", "") for service in SERVICES}
     if named.keys() - {"", *SERVICES} or not all(
-        re.fullmatch(r"unix:.+|[^/\s]+:\d+", one) for one in addresses.values()
+        re.fullmatch(rf"unix:.+|({TLS_SCHEME})?[^/\s]+:\d+", one) for one in addresses.values()
     ):
         raise InputError(
-            f"The target cannot be {target!r}. Give HOST:PORT, and after commas any SERVICE=HOST:PORT that differ; "
-            f"the services are {', '.join(SERVICES)}."
+            f"The target cannot be {target!r}. Give HOST:PORT, or {TLS_SCHEME}HOST:PORT for TLS, and after commas any "
+            f"SERVICE=ADDRESS that differ; the services are {', '.join(SERVICES)}."
         )
     return addresses
 
 
+def _open(address: str) -> grpc.Channel:
+    place = address.removeprefix(TLS_SCHEME)
+    options = [*CLIENT_OPTIONS, ("grpc.enable_http_proxy", int(not is_local(place)))]
+    if place == address:
+        return grpc.insecure_channel(place, options)
+    authority = None
+    if path := os.environ.get("ROWSIFT_TLS_CA_FILE"):
+        try:
+            ssl.create_default_context(cafile=path)
+            authority = Path(path).read_bytes()
+        except OSError as error:
+            raise InputError(f"Cannot use ROWSIFT_TLS_CA_FILE ({path}): {error}. Give a PEM certificate.") from None
+    return grpc.secure_channel(place, grpc.ssl_channel_credentials(authority), options)
+
+
 class Connection:
-    def __init__(self, target: str | None, store: StrPath | None, token: str | None) -> None:
+    """Every call is safe to repeat, so once a server has answered, calls ride out its restart.
+
+    With `waiting`, they do so from the first call on, and it is called between tries.
+    """
+
+    def __init__(
+        self, target: str | None, store: StrPath | None, token: str | None, waiting: Callable[[], None] | None = None
+    ) -> None:
+        self._patient, self._waiting = waiting is not None, waiting or (lambda: None)
         self._local: Server | None = None
         if not target:
             token = secrets.token_hex()
@@ -60,12 +94,8 @@ class Connection:
             raise InputError("The token has a character that is not printable ASCII. Copy it again.")
         self._addresses = dict.fromkeys(SERVICES, self._local.address) if self._local else _addresses(target or "")
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
-        self._channels = {
-            address: grpc.insecure_channel(
-                address, [*CLIENT_OPTIONS, ("grpc.enable_http_proxy", int(not is_local(address)))]
-            )
-            for address in set(self._addresses.values())
-        }
+        self._channels = {address: _open(address) for address in set(self._addresses.values())}
+        self.unencrypted = sorted(one for one in self._channels if not (one.startswith(TLS_SCHEME) or is_local(one)))
         channel = {service: self._channels[address] for service, address in self._addresses.items()}
         self.artifacts = artifacts_pb2_grpc.ArtifactServiceStub(channel["artifacts"])
         self.jobs = jobs_pb2_grpc.JobServiceStub(channel["artifacts"])
@@ -86,34 +116,53 @@ class Connection:
         if self._local:
             self._local.close()
 
-    def call(self, method: Callable[..., Any], request: object) -> Any:
+    def call(self, method: Callable[..., Any], request: object, seconds: float | None = _CALL_SECONDS) -> Any:
+        return self._patiently(lambda: method(request, metadata=self._metadata, timeout=seconds))
+
+    def collect(self, method: Callable[..., Any], request: object) -> list[Any]:
+        """All the answers of a call that has many, however long they take."""
+        return self._patiently(lambda: list(method(request, metadata=self._metadata)))
+
+    def diagnose(self, service: str) -> diagnostics_pb2.DiagnoseResponse:
+        """It does not wait for a service that is down, since that is what it is asked to find."""
+        stub = diagnostics_pb2_grpc.DiagnosticServiceStub(self._channels[self._addresses[service]])
         with self._translated():
-            return method(request, metadata=self._metadata, timeout=_CALL_SECONDS)
+            return stub.Diagnose(
+                diagnostics_pb2.DiagnoseRequest(service=service),
+                metadata=(*self._metadata, (SERVICE_HEADER, service)),
+                timeout=_CALL_SECONDS,
+            )
 
     def upload(self, files: Mapping[str, Path]) -> None:
         """Sends those of some files, given by digest, that the store lacks."""
+
+        def send(digest: str) -> None:
+            self.artifacts.UploadBlob(_chunks(digest, files[digest]), metadata=self._metadata)
+
         missing = self.call(self.artifacts.FindMissingBlobs, artifacts_pb2.FindMissingBlobsRequest(digests=files))
         for digest in missing.digests:
-            with files[digest].open("rb") as file, self._translated():
-                self.artifacts.UploadBlob(_chunks(digest, file), metadata=self._metadata)
+            self._patiently(partial(send, digest))
 
     def download(self, digest: str, file: IO[bytes]) -> None:
-        seen, request = hashlib.sha256(), artifacts_pb2.DownloadBlobRequest(digest=digest)
-        with self._translated():
+        """Into a file that is empty."""
+
+        def receive() -> str:
+            seen, request = hashlib.sha256(), artifacts_pb2.DownloadBlobRequest(digest=digest)
+            file.truncate(file.seek(0))
             for chunk in self.artifacts.DownloadBlob(request, metadata=self._metadata):
                 seen.update(chunk.data)
                 file.write(chunk.data)
-        if seen.hexdigest() != digest:
+            return seen.hexdigest()
+
+        if self._patiently(receive) != digest:
             raise UnavailableError("A file was damaged on its way from the server. Run the same command again.")
 
     def run(self, method: Callable[..., Any], request: object, seen: Callable[[jobs_pb2.Job], None]) -> jobs_pb2.Job:
         """Starts a job and waits for its success. Asking again is safe, so a job that dies is asked for again."""
-        fruitless, reached = 0, set()
-        last_answer: float | None = None
+        fruitless, reached, refusals = 0, set(), 0
 
         def note(job: jobs_pb2.Job) -> None:
-            nonlocal last_answer, fruitless
-            last_answer = time.monotonic()
+            nonlocal fruitless
             if (point := (job.progress.stage, job.progress.fraction)) not in reached:
                 reached.add(point)
                 fruitless = 0
@@ -123,11 +172,8 @@ class Connection:
             try:
                 job = self.follow(self.call(method, request).job, note)
             except BusyError:
-                time.sleep(1)
-                continue
-            except UnavailableError:
-                if self._local or last_answer is None or time.monotonic() - last_answer > _PATIENCE_SECONDS:
-                    raise
+                if (refusals := refusals + 1) == _PATIENCE_SECONDS // 10:
+                    log.warning("The server is not taking more jobs yet. Waiting for a place.")
                 time.sleep(1)
                 continue
             if job.state == jobs_pb2.JOB_STATE_SUCCEEDED:
@@ -145,14 +191,41 @@ class Connection:
 
     def follow(self, job: jobs_pb2.Job, seen: Callable[[jobs_pb2.Job], None]) -> jobs_pb2.Job:
         """Waits until a job is no longer running."""
-        seen(job)
+        told = ""
+
+        def show(latest: jobs_pb2.Job) -> None:
+            nonlocal job, told
+            job = latest
+            if job.progress.note not in ("", told):
+                log.warning(printable(told := job.progress.note))
+            seen(job)
+
+        def watch() -> None:
+            request = jobs_pb2.WatchJobRequest(id=job.id)
+            for update in self.jobs.WatchJob(request, metadata=self._metadata, timeout=_CALL_SECONDS):
+                show(update.job)
+
+        show(job)
         while job.state == jobs_pb2.JOB_STATE_RUNNING:
-            with self._translated():
-                request = jobs_pb2.WatchJobRequest(id=job.id)
-                for update in self.jobs.WatchJob(request, metadata=self._metadata, timeout=_CALL_SECONDS):
-                    job = update.job
-                    seen(job)
+            self._patiently(watch)
+            # A server that is shutting down ends each stream at once.
+            time.sleep(0.2 if job.state == jobs_pb2.JOB_STATE_RUNNING else 0)
         return job
+
+    def _patiently(self, call: Callable[[], T]) -> T:
+        since = None
+        while True:
+            try:
+                with self._translated():
+                    answer = call()
+                self._patient = True
+                return answer
+            except UnavailableError as error:
+                since, patience = since or time.monotonic(), _PATIENCE_SECONDS if self._patient else _FIRST_SECONDS
+                if isinstance(error, BusyError) or self._local or time.monotonic() - since > patience:
+                    raise
+            self._waiting()
+            time.sleep(0.5)
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -167,26 +240,34 @@ class Connection:
         status, info = rpc_status.from_call(error), error_details_pb2.ErrorInfo()
         if status and any(detail.Unpack(info) for detail in status.details) and info.domain == ERROR_DOMAIN:
             return _from_reason(info.reason, status.message)
-        where = ", ".join(sorted(self._channels))
+        where, details = ", ".join(sorted(self._channels)), error.details() or ""
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
             return InputError(
                 f"The server at {where} lacks a service that this needs. Start it there, or name its address in the "
                 "target, as in HOST:PORT,scoring=HOST:PORT."
             )
-        if error.code() not in (
-            grpc.StatusCode.UNAVAILABLE,
-            grpc.StatusCode.CANCELLED,
-            grpc.StatusCode.DEADLINE_EXCEEDED,
-        ):
-            return RowsiftError(f"The call failed with {error.code().name}: {error.details()}")
+        if error.code().name not in _CUT_OFF:
+            return RowsiftError(f"The call failed with {error.code().name}: {details}")
         if self._local:
             return self._local._death()
+        if re.search(r"status: 50[234]", details):
+            self._patient = True
+            return UnavailableError(
+                f"The gateway at {where} answers, and the service behind it does not. `rowsift doctor` says which."
+            )
+        if re.search(r"CERTIFICATE_VERIFY_FAILED|(?i:peer name|hostname verification)", details):
+            return InputError(
+                f"The certificate of {where} is not trusted, or is for another name. Use a name that it lists, and "
+                "give its authority's certificate in ROWSIFT_TLS_CA_FILE."
+            )
         return UnavailableError(
-            f"Cannot reach Rowsift at {where}. Check the target, and that `rowsift serve` runs there."
+            f"Cannot reach Rowsift at {where}. Check the target, that `rowsift serve` runs there, and that the target "
+            f"starts with {TLS_SCHEME} if, and only if, the server has TLS."
         )
 
 
-def _chunks(digest: str, file: IO[bytes]) -> Iterator[artifacts_pb2.UploadBlobRequest]:
-    yield artifacts_pb2.UploadBlobRequest(digest=digest)
-    for data in iter(partial(file.read, CHUNK_BYTES), b""):
-        yield artifacts_pb2.UploadBlobRequest(data=data)
+def _chunks(digest: str, path: Path) -> Iterator[artifacts_pb2.UploadBlobRequest]:
+    yield artifacts_pb2.UploadBlobRequest(digest=digest, size=path.stat().st_size)
+    with path.open("rb") as file:
+        for data in iter(partial(file.read, CHUNK_BYTES), b""):
+            yield artifacts_pb2.UploadBlobRequest(data=data)

@@ -1,5 +1,6 @@
 """Where Rowsift keeps its files."""
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -15,5 +16,16 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rowsift")
 
 
-def default_store() -> Path:
-    return Path(os.environ.get("ROWSIFT_STORE") or cache_folder() / "store")
+def default_store() -> str:
+    return os.environ.get("ROWSIFT_STORE") or str(cache_folder() / "store")
+
+
+def is_url(store: StrPath) -> bool:
+    return "://" in str(store)
+
+
+def store_folder(store: StrPath) -> Path:
+    """A store's own folder; or for one on S3, this machine's place for its copies and logs."""
+    if is_url(store):
+        return cache_folder() / "s3" / hashlib.sha256(str(store).rstrip("/").encode()).hexdigest()[:16]
+    return expanded(store).resolve()

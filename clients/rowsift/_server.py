@@ -11,12 +11,14 @@ import weakref
 from collections.abc import Sequence
 from typing import Self
 
-from rowsift._places import StrPath, default_store, expanded
+from rowsift._places import StrPath, default_store, is_url, store_folder
 from rowsift.errors import InputError, UnavailableError, _from_reason, _writing
 
 DEFAULT_LISTEN = "127.0.0.1:7340"
 # The system allows a socket's path about 100 bytes.
 _MAX_TEMP_PATH = 60
+# Settings that are meant for a shared server on the same machine.
+_PRIVATE: dict[str, str] = dict.fromkeys(("ROWSIFT_TLS_CERT_FILE", "ROWSIFT_TLS_KEY_FILE", "ROWSIFT_METRICS"), "")
 
 
 def command(services: Sequence[str], listen: str) -> list[str]:
@@ -39,7 +41,8 @@ class Server:
     def __init__(self, services: Sequence[str], listen: str | None, store: StrPath | None, token: str | None) -> None:
         """With no `listen`, on a socket that only this user can open."""
         command(services, "")
-        root = expanded(store or default_store()).absolute()
+        store = store or default_store()
+        root = store_folder(store)
         self._log = root / "local.log"
         with _writing(f"the store at {root}"):
             root.mkdir(parents=True, exist_ok=True)
@@ -54,7 +57,7 @@ class Server:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env=environment(root, token),
+                env=environment(store if is_url(store) else root, token) | ({} if listen else _PRIVATE),
                 start_new_session=True,
             )
         self._end = weakref.finalize(self, _end, self._process, private)

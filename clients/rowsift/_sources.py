@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from rowsift._places import expanded
 from rowsift._records import FORMATS, dumps, escaped, format_of
+from rowsift._wire import MODEL_FILES
 from rowsift.errors import InputError, NotFoundError
 
 _ARTIFACT = re.compile(r"(dataset|scores|model|result|comparison|verdicts|robustness)-[0-9a-f]{6,64}")
@@ -20,11 +21,6 @@ _HUB = re.compile(
 )
 # What `datasets` and other tools keep beside the rows.
 _NOT_ROWS = re.compile(r"(dataset_(infos?|dict)|state)\.json|(readme|licen[cs]e|notice)(\..*)?", re.IGNORECASE)
-# No pickles and no code.
-_MODEL_FILES = re.compile(
-    r"(adapter_)?model.*\.safetensors(\.index\.json)?|(adapter_|generation_|tokenizer_)?config\.json|tokenizer\..*"
-    r"|(vocab|added_tokens|special_tokens_map|chat_template|sage)\.json|(merges|vocab)\.txt|.*\.(jinja|model)"
-)
 
 
 def as_path(source: object) -> Path | None:
@@ -63,7 +59,7 @@ def data_files(path: Path) -> dict[str, Path]:
 def model_files(folder: Path) -> dict[str, Path]:
     if not folder.is_dir():
         raise InputError(f"{folder} is a file. Give the model's folder, as save_pretrained wrote it.")
-    files = {one.name: one for one in sorted(folder.iterdir()) if one.is_file() and _MODEL_FILES.fullmatch(one.name)}
+    files = {one.name: one for one in sorted(folder.iterdir()) if one.is_file() and MODEL_FILES.fullmatch(one.name)}
     if not files.keys() & {"config.json", "adapter_config.json"}:
         raise InputError(f"{folder} has no config.json. Give the folder that save_pretrained wrote.")
     return files

@@ -53,17 +53,17 @@ class Steps:
     def __init__(
         self,
         connection: Connection,
+        execution: common_pb2.Execution,
         *,
         progress: bool,
         columns: Mapping[str, str] | None = None,
-        batch_tokens: int | None = None,
         fresh: bool = False,
     ) -> None:
         self._to, self._progress = connection, progress
         self._columns, self._mapped = dict(columns or {}), set[str]()
         self._seen_columns: dict[str, None] = {}
         self._salt = uuid.uuid4().hex if fresh else ""
-        self._execution = build(common_pb2.Execution, batch_tokens=batch_tokens)
+        self._execution = execution
         self.notices: list[str] = []
         self._quiet = False
 

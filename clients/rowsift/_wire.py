@@ -2,6 +2,7 @@
 
 import hashlib
 import ipaddress
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,26 @@ CHUNK_BYTES = 1 << 20
 MESSAGE_BYTES = 16 << 20
 ERROR_DOMAIN = "rowsift"
 SERVICES = ("artifacts", "scoring", "selection", "training", "evaluation", "variantgen", "variantqual")
+TLS_SCHEME = "grpcs://"
+# Tells a gateway which service a call is for, where the method's name does not.
+SERVICE_HEADER = "rowsift-service"
+# The files of a model's folder that count: no pickles and no code.
+MODEL_FILES = re.compile(
+    r"(adapter_)?model.*\.safetensors(\.index\.json)?|(adapter_|generation_|tokenizer_)?config\.json|tokenizer\..*"
+    r"|(vocab|added_tokens|special_tokens_map|chat_template|sage)\.json|(merges|vocab)\.txt|.*\.(jinja|model)"
+)
 
 _KEEPALIVE_MS = 60_000
 _SIZES = [("grpc.max_send_message_length", MESSAGE_BYTES), ("grpc.max_receive_message_length", MESSAGE_BYTES)]
-CLIENT_OPTIONS = [*_SIZES, ("grpc.keepalive_time_ms", _KEEPALIVE_MS), ("grpc.max_reconnect_backoff_ms", 1000)]
+CLIENT_OPTIONS = [
+    *_SIZES,
+    ("grpc.keepalive_time_ms", _KEEPALIVE_MS),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    # A new channel then makes a new connection, which a load balancer can give to another replica.
+    ("grpc.use_local_subchannel_pool", 1),
+    # An error's text travels in metadata, twice and escaped.
+    ("grpc.max_metadata_size", 32 << 10),
+]
 SERVER_OPTIONS = [
     *_SIZES,
     # A server hangs up on a client that pings more often than this.

@@ -60,9 +60,15 @@ class CancelledError(RowsiftError):
     reason = "CANCELLED"
 
 
+class DamagedError(RowsiftError):
+    """A stored file failed its check, and was not used. The call that made it replaces it."""
+
+    reason = "DAMAGED"
+
+
 def _from_reason(reason: str, message: str) -> RowsiftError:
     mistakes = (InputError, NotFoundError, AccessError, PreconditionError)
-    kinds = (*mistakes, NoRoomError, UnavailableError, BusyError, CancelledError)
+    kinds = (*mistakes, NoRoomError, UnavailableError, BusyError, CancelledError, DamagedError)
     return next((kind for kind in kinds if kind.reason == reason), RowsiftError)(message)
 
 

@@ -3,23 +3,45 @@
 import argparse
 import importlib
 import json
-import logging
 import os
 import shutil
 import signal
 import sys
 import threading
+import time
+from functools import partial
 from pathlib import Path
 
 from rowsift._places import default_store
 from rowsift._wire import SERVICES
 from rowsift.errors import InputError, RowsiftError
-from rowsift_services.runtime import lifeline, worker
+from rowsift_services.runtime import diagnosis, failures, lifeline, logs, metrics, processes, settings
 from rowsift_services.runtime.runner import Runner
 from rowsift_services.runtime.serving import Server
 from rowsift_services.runtime.store import Store
 
 _GRACE_SECONDS = 2
+
+
+def _start(names: list[str], listen: str) -> tuple[Server, Runner]:
+    if unknown := [name for name in names if name not in SERVICES]:
+        raise InputError(f"There is no service {unknown[0]!r}. Choose from {', '.join(SERVICES)}.")
+    settings.check()
+    store = Store(default_store())
+    if store.bucket.remote:
+        store.check()
+    modules = {name: importlib.import_module(f"rowsift_services.{name}.service") for name in names}
+    examine = partial(diagnosis.mount, {name: getattr(module, "CHECKS", {}) for name, module in modules.items()})
+    if address := os.environ.get("ROWSIFT_METRICS"):
+        metrics.serve(address)
+    runner = Runner(store)
+    server = Server(
+        [*(one.mount for one in modules.values()), examine], runner, listen, os.environ.get("ROWSIFT_TOKEN")
+    )
+    # Generation and GRPO ask VariantQual over gRPC even when it is in this process, so that there is one path.
+    if "variantqual" in names and not os.environ.get("ROWSIFT_VARIANTQUAL"):
+        os.environ["ROWSIFT_VARIANTQUAL"] = server.own_address
+    return server, runner
 
 
 def main() -> int:
@@ -29,42 +51,46 @@ def main() -> int:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--private", type=Path, help="end with the parent, and then remove this folder")
     arguments = parser.parse_args()
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    # Some libraries set their own loggers to DEBUG.
-    logging.root.handlers[0].setLevel(logging.WARNING)
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logs.set_up()
 
     def clean_up() -> None:
-        worker.end_children()
+        processes.end_all()
         if arguments.private:
             shutil.rmtree(arguments.private, ignore_errors=True)
 
     if arguments.private:
         lifeline.end_with_parent(clean_up)
+    signals: list[int] = []
     stopping = threading.Event()
+
+    def stop(number: int, _: object) -> None:
+        signals.append(number)
+        stopping.set()
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stopping.set())
+        signal.signal(number, stop)
+    names = list(dict.fromkeys(arguments.services or SERVICES))
     try:
-        names = list(dict.fromkeys(arguments.services or SERVICES))
-        if unknown := [name for name in names if name not in SERVICES]:
-            raise InputError(f"There is no service {unknown[0]!r}. Choose from {', '.join(SERVICES)}.")
-        mounts = [importlib.import_module(f"rowsift_services.{name}.service").mount for name in names]
-        server = Server(mounts, Runner(Store(default_store())), arguments.listen, os.environ.get("ROWSIFT_TOKEN"))
-    except RowsiftError as error:
+        server, runner = _start(names, arguments.listen)
+    except RowsiftError as cause:
+        error = failures.explain(cause, Path())
         # A parent reads the one line that says whether the server started.
         if arguments.private:
             print(json.dumps({"reason": error.reason, "message": str(error)}), flush=True)
         print(f"Error: {error}", file=sys.stderr)
         return 2
-    # Generation and GRPO ask VariantQual over gRPC even when it is in this process, so that there is one path.
-    if "variantqual" in names and not os.environ.get("ROWSIFT_VARIANTQUAL"):
-        os.environ["ROWSIFT_VARIANTQUAL"] = server.address
     sentence = f"Serving {', '.join(names)} on {server.address}"
     print(json.dumps({"address": server.address, "services": names}) if arguments.json else sentence, flush=True)
     # Anything that a library prints would fill a pipe that nobody reads any more.
     os.dup2(2, 1)
     stopping.wait()
-    server.stop(_GRACE_SECONDS)
+    # Someone at a terminal wants it gone now.
+    seconds = settings.DRAIN_SECONDS() if signals[0] == signal.SIGTERM else 0
+    logs.log.info(f"Draining, for at most {seconds:g} s.")
+    deadline = time.monotonic() + seconds
+    server.withdraw()
+    runner.drain(seconds)
+    server.stop(max(_GRACE_SECONDS, deadline - time.monotonic()))
     clean_up()
     return 0
 

@@ -14,7 +14,7 @@ from tests import support
 def progress(store, attempt=1):
     """The progress of the store's one long job, read from its files so as not to disturb it."""
     for path in store.glob(f"jobs/*/progress/{attempt}"):
-        record = json.loads(path.read_bytes())
+        record = json.loads(path.read_bytes().splitlines()[0])
         if record["stage"] in ("Scoring rows", "Training"):
             return record
     return {"fraction": 0}

@@ -6,13 +6,11 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from rowsift import _server
 from rowsift.cli import _flags as flags
 from rowsift.cli import _variant_views
 from rowsift.cli import _views as views
-from rowsift.cli._app import BENCHMARK, AnyModel, File, Folder, Limit, Model, Pool, Reference, app, flat, session
+from rowsift.cli._app import BENCHMARK, AnyModel, File, Folder, Model, Pool, Reference, app, flat, session
 from rowsift.cli._flags import taking
-from rowsift.errors import InputError
 
 
 def _print_version(asked: bool) -> None:
@@ -42,6 +40,7 @@ def _before_any_command(
     flags.COLUMNS,
     flags.ENCODING,
     flags.RUNNING,
+    flags.WORKERS,
     flags.EVERYWHERE,
 )
 def curate(
@@ -77,7 +76,7 @@ def inspect(file: Annotated[str, Argument(metavar="FILE", help="A file, a folder
 
 
 @app.command()
-@taking(flags.SCORING, flags.COLUMNS, flags.ENCODING, flags.RUNNING, flags.EVERYWHERE)
+@taking(flags.SCORING, flags.COLUMNS, flags.ENCODING, flags.RUNNING, flags.WORKERS, flags.EVERYWHERE)
 def score(pool: Pool, output: File, reference: Reference = None, model: AnyModel = None, **given: Any) -> None:
     """Score every row of a pool against references."""
     with session(given) as (client, say):
@@ -102,7 +101,7 @@ def select(
 
 
 @app.command()
-@taking(flags.TRAINING, flags.COLUMNS, flags.ENCODING, flags.RUNNING, flags.EVERYWHERE)
+@taking(flags.TRAINING, flags.COLUMNS, flags.ENCODING, flags.RUNNING, flags.WORKERS, flags.EVERYWHERE)
 def train(
     data: Annotated[str, Argument(metavar="DATA", help="Rows to train on.")], model: Model, output: Folder, **given: Any
 ) -> None:
@@ -112,7 +111,9 @@ def train(
 
 
 @app.command("eval")
-@taking(flags.ROBUSTNESS, flags.EVALUATION, flags.COLUMNS, flags.PROMPTING, flags.RUNNING, flags.EVERYWHERE)
+@taking(
+    flags.ROBUSTNESS, flags.EVALUATION, flags.COLUMNS, flags.PROMPTING, flags.RUNNING, flags.WORKERS, flags.EVERYWHERE
+)
 def evaluate(
     benchmark: Annotated[str, Argument(metavar="BENCHMARK", help=BENCHMARK)],
     model: Annotated[
@@ -134,67 +135,3 @@ def methods(**given: Any) -> None:
     """List the scoring methods and their options."""
     with session(given) as (client, say):
         say({"methods": client.methods()}, views.methods)
-
-
-@app.command()
-@taking(flags.EVERYWHERE)
-def jobs(
-    job: Annotated[str | None, Argument(metavar="[ID]", help="A job's id, or the start of it.")] = None,
-    wait: Annotated[bool, Option("--wait", help="Follow the job until it ends.")] = False,
-    cancel: Annotated[bool, Option("--cancel", help="Stop the job. Its finished work is kept.")] = False,
-    limit: Limit = 50,
-    **given: Any,
-) -> None:
-    """List jobs, or show, follow or cancel one."""
-    if job is None and (wait or cancel):
-        raise InputError("--wait and --cancel act on one job. Give its id, from `rowsift jobs`.")
-    with session(given) as (client, say):
-        if job is None:
-            say({"jobs": client.jobs(limit=limit)}, views.jobs)
-        else:
-            say(client.cancel(job) if cancel else client.job(job, wait=wait), views.fields)
-
-
-@app.command()
-@taking(flags.EVERYWHERE)
-def artifacts(
-    artifact: Annotated[str | None, Argument(metavar="[ID]", help="An artifact's id, or the start of it.")] = None,
-    output: Annotated[str | None, Option("-o", "--output", metavar="OUT", help="Save it to a file or folder.")] = None,
-    limit: Limit = 50,
-    **given: Any,
-) -> None:
-    """List stored results, or show or save one."""
-    if artifact is None and output:
-        raise InputError("-o saves one artifact. Give its id, from `rowsift artifacts`.")
-    with session(given) as (client, say):
-        if artifact is None:
-            say({"artifacts": client.artifacts(limit=limit)}, views.artifacts)
-            return
-        found = client.artifact(artifact)
-        if output:
-            found.save(output)
-        say(
-            {name: getattr(found, name) for name in ("id", "kind", "summary", "spec", "inputs", "notices")},
-            views.fields,
-        )
-
-
-@app.command()
-@taking(flags.JSON, flags.STORE, flags.TOKEN)
-def serve(
-    services: Annotated[
-        list[str] | None,
-        Argument(
-            metavar="[SERVICE]...",
-            help="artifacts, scoring, selection, training, evaluation, variantgen or variantqual. [default: all]",
-        ),
-    ] = None,
-    listen: Annotated[
-        str, Option("--listen", metavar="HOST:PORT", help="Port 0 takes a free one.")
-    ] = _server.DEFAULT_LISTEN,
-    **given: Any,
-) -> None:
-    """Run the services, keeping a model warm between commands."""
-    command = _server.command(services or [], listen) + ["--json"] * given["as_json"]
-    # The server takes this process's place, so that signals reach it.
-    os.execve(command[0], command, _server.environment(given.get("store"), given.get("token")))

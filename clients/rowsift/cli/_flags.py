@@ -55,9 +55,15 @@ def _pairs(spelling: str, pairs: list[str], *, typed: bool) -> dict[str, Any]:
 
 
 JSON = [flag("as_json", bool, "Print one JSON object.", "--json", default=False)]
-STORE = [flag("store", str, "The local store. [env: ROWSIFT_STORE; default: ~/.cache/rowsift/store]", metavar="DIR")]
+STORE = [
+    flag("store", str, "A folder or s3:// URL. [env: ROWSIFT_STORE; default: ~/.cache/rowsift/store]", metavar="DIR")
+]
 TOKEN = [flag("token", str, "The server's token. [env: ROWSIFT_TOKEN]")]
-TARGET = [flag("target", str, "A server to use instead of local services. [env: ROWSIFT_TARGET]", metavar="HOST:PORT")]
+TARGET = [
+    flag(
+        "target", str, "A server to use instead of local services. [env: ROWSIFT_TARGET]", metavar="[grpcs://]HOST:PORT"
+    )
+]
 EVERYWHERE = [*JSON, *STORE, *TARGET, *TOKEN]
 
 COLUMNS = [
@@ -66,6 +72,7 @@ COLUMNS = [
 FRESH = [flag("fresh", bool, "Compute again instead of reusing a stored result.", default=False)]
 PRECISION = [flag("precision", str, "auto (default), float32, bfloat16 or float64.", metavar="NAME")]
 RUNNING = [*PRECISION, flag("batch_tokens", int, "The most tokens in a batch. Lower it to save memory.", min=1), *FRESH]
+WORKERS = [flag("workers", int, "GPUs to share the work between. [default: 1]", min=1)]
 PROMPTING = [
     flag("template", str, "A chat template: model, plain, datelm or a Jinja file.", metavar="NAME|FILE"),
     flag("max_length", int, "Cut rows to this many tokens."),

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rowsift._terminal import duration
-
 Result = dict[str, Any]
 
 
@@ -108,34 +106,3 @@ def methods(result: Result) -> str:
         if one["options"]:
             rows.append(("", "", "Options: " + " ".join(f"{key}={value}" for key, value in one["options"].items())))
     return table(("method", "needs", "description"), *rows)
-
-
-def jobs(result: Result) -> str:
-    def outcome(job: Result) -> str:
-        if progress := job["progress"]:
-            left = f", {duration(progress['seconds_left'])} left" if "seconds_left" in progress else ""
-            return f"{progress['stage']} {progress['fraction']:.0%}{left}"
-        return textwrap.shorten(job["error"]["message"], 70) if job["error"] else short(job["artifact"])
-
-    rows = [
-        (
-            job["id"][:12],
-            job["kind"],
-            job["state"],
-            job["create_time"][:16].replace("T", " "),
-            duration(job["seconds"]),
-            outcome(job),
-        )
-        for job in result["jobs"]
-    ]
-    return table(("job", "kind", "state", "created (UTC)", "took", "result"), *rows) if rows else "There are no jobs."
-
-
-def artifacts(result: Result) -> str:
-    def gist(summary: Result) -> str:
-        known = {key: summary[key] for key in ("method", "rows", "items", "steps") if key in summary}
-        known |= summary.get("hub", {}) | {name: round(value, 4) for name, value in summary.get("metrics", {}).items()}
-        return " ".join(f"{key}={value}" for key, value in known.items())
-
-    rows = [(short(one["id"]), gist(one["summary"])) for one in result["artifacts"]]
-    return table(("artifact", "summary"), *rows) if rows else "There are no artifacts."

@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
@@ -59,12 +60,15 @@ class Artifact(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     SUMMARY_FIELD_NUMBER: _builtins.int
     NOTICES_FIELD_NUMBER: _builtins.int
+    KEPT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The kind, a hyphen, and the SHA-256 of the manifest in hex."""
     kind: _builtins.str
     """"dataset", "scores", "model", "result", "comparison", "verdicts" or "robustness". Selections and variants are datasets."""
     format_version: _builtins.int
     """The version of the stored format."""
+    kept: _builtins.bool
+    """Whether KeepArtifact protects it. This is not part of the manifest."""
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]:
         """Its files."""
@@ -96,10 +100,11 @@ class Artifact(_message.Message):
         spec: _struct_pb2.Struct | None = ...,
         summary: _struct_pb2.Struct | None = ...,
         notices: _abc.Iterable[_builtins.str] | None = ...,
+        kept: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "format_version", b"format_version", "id", b"id", "inputs", b"inputs", "kind", b"kind", "notices", b"notices", "spec", b"spec", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "format_version", b"format_version", "id", b"id", "inputs", b"inputs", "kept", b"kept", "kind", b"kind", "notices", b"notices", "spec", b"spec", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -192,7 +197,7 @@ class FindMissingBlobsResponse(_message.Message):
     DIGESTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Those of the request's digests that the store lacks."""
+        """Those of the request's digests that the store lacks, or has found damaged."""
 
     def __init__(
         self,
@@ -215,21 +220,27 @@ class UploadBlobRequest(_message.Message):
 
     DIGEST_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
     digest: _builtins.str
     """The SHA-256 of the whole file. Read from the first message only."""
     data: _builtins.bytes
     """At most 1 MiB."""
+    size: _builtins.int
+    """The size of the whole file in bytes, so that one past the limit is refused at once. First message only."""
     def __init__(
         self,
         *,
         digest: _builtins.str = ...,
         data: _builtins.bytes = ...,
+        size: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_size", b"_size", "size", b"size"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "digest", b"digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_size", b"_size", "data", b"data", "digest", b"digest", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__size: _TypeAlias = _typing.Literal["size"]  # noqa: Y015
+    _WhichOneofArgType__size: _TypeAlias = _typing.Literal["_size", b"_size"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__size) -> _WhichOneofReturnType__size | None: ...
 
 Global___UploadBlobRequest: _TypeAlias = UploadBlobRequest  # noqa: Y015
 
@@ -686,3 +697,169 @@ class DownloadBlobResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DownloadBlobResponse: _TypeAlias = DownloadBlobResponse  # noqa: Y015
+
+@_typing.final
+class VerifyArtifactsRequest(_message.Message):
+    """Asks for some artifacts to be checked."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Ids or prefixes. Default: every artifact."""
+
+    def __init__(
+        self,
+        *,
+        ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VerifyArtifactsRequest: _TypeAlias = VerifyArtifactsRequest  # noqa: Y015
+
+@_typing.final
+class VerifyArtifactsResponse(_message.Message):
+    """Says what was found for one artifact."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The artifact's id."""
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A sentence for each part that is missing or damaged. Empty if it is whole."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        problems: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "problems", b"problems"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VerifyArtifactsResponse: _TypeAlias = VerifyArtifactsResponse  # noqa: Y015
+
+@_typing.final
+class KeepArtifactRequest(_message.Message):
+    """Asks to protect an artifact, or to stop."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The artifact's id, or a prefix that only it has."""
+    release: _builtins.bool
+    """Ends the protection instead."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        release: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "release", b"release"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KeepArtifactRequest: _TypeAlias = KeepArtifactRequest  # noqa: Y015
+
+@_typing.final
+class KeepArtifactResponse(_message.Message):
+    """Holds the artifact."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ARTIFACT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def artifact(self) -> Global___Artifact:
+        """As it now stands."""
+
+    def __init__(
+        self,
+        *,
+        artifact: Global___Artifact | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["artifact", b"artifact"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["artifact", b"artifact"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KeepArtifactResponse: _TypeAlias = KeepArtifactResponse  # noqa: Y015
+
+@_typing.final
+class PruneArtifactsRequest(_message.Message):
+    """Asks for room in the store."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UNUSED_FOR_FIELD_NUMBER: _builtins.int
+    DRY_RUN_FIELD_NUMBER: _builtins.int
+    dry_run: _builtins.bool
+    """Only says what would go."""
+    @_builtins.property
+    def unused_for(self) -> _duration_pb2.Duration:
+        """What was made or used more recently than this stays. Required."""
+
+    def __init__(
+        self,
+        *,
+        unused_for: _duration_pb2.Duration | None = ...,
+        dry_run: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["unused_for", b"unused_for"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dry_run", b"dry_run", "unused_for", b"unused_for"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PruneArtifactsRequest: _TypeAlias = PruneArtifactsRequest  # noqa: Y015
+
+@_typing.final
+class PruneArtifactsResponse(_message.Message):
+    """Says what was deleted."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ARTIFACTS_FIELD_NUMBER: _builtins.int
+    JOBS_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
+    IDS_FIELD_NUMBER: _builtins.int
+    artifacts: _builtins.int
+    """How many artifacts."""
+    jobs: _builtins.int
+    """How many jobs' records."""
+    bytes: _builtins.int
+    """The size of all that was deleted, in bytes."""
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of at most 10,000 of the artifacts."""
+
+    def __init__(
+        self,
+        *,
+        artifacts: _builtins.int = ...,
+        jobs: _builtins.int = ...,
+        bytes: _builtins.int = ...,
+        ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["artifacts", b"artifacts", "bytes", b"bytes", "ids", b"ids", "jobs", b"jobs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PruneArtifactsResponse: _TypeAlias = PruneArtifactsResponse  # noqa: Y015

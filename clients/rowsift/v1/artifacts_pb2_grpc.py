@@ -76,6 +76,21 @@ class ArtifactServiceStub(object):
                 request_serializer=rowsift_dot_v1_dot_artifacts__pb2.DownloadBlobRequest.SerializeToString,
                 response_deserializer=rowsift_dot_v1_dot_artifacts__pb2.DownloadBlobResponse.FromString,
                 _registered_method=True)
+        self.VerifyArtifacts = channel.unary_stream(
+                '/rowsift.v1.ArtifactService/VerifyArtifacts',
+                request_serializer=rowsift_dot_v1_dot_artifacts__pb2.VerifyArtifactsRequest.SerializeToString,
+                response_deserializer=rowsift_dot_v1_dot_artifacts__pb2.VerifyArtifactsResponse.FromString,
+                _registered_method=True)
+        self.KeepArtifact = channel.unary_unary(
+                '/rowsift.v1.ArtifactService/KeepArtifact',
+                request_serializer=rowsift_dot_v1_dot_artifacts__pb2.KeepArtifactRequest.SerializeToString,
+                response_deserializer=rowsift_dot_v1_dot_artifacts__pb2.KeepArtifactResponse.FromString,
+                _registered_method=True)
+        self.PruneArtifacts = channel.unary_unary(
+                '/rowsift.v1.ArtifactService/PruneArtifacts',
+                request_serializer=rowsift_dot_v1_dot_artifacts__pb2.PruneArtifactsRequest.SerializeToString,
+                response_deserializer=rowsift_dot_v1_dot_artifacts__pb2.PruneArtifactsResponse.FromString,
+                _registered_method=True)
 
 
 class ArtifactServiceServicer(object):
@@ -91,7 +106,8 @@ class ArtifactServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def UploadBlob(self, request_iterator, context):
-        """Stores one file, unparsed. INVALID_ARGUMENT if the bytes do not have the stated digest; nothing is then kept.
+        """Stores one file, unparsed. INVALID_ARGUMENT if the bytes do not have the stated digest, or pass the server's limit;
+        nothing is then kept.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -133,7 +149,29 @@ class ArtifactServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def DownloadBlob(self, request, context):
-        """Sends one file of an artifact, in chunks of at most 1 MiB.
+        """Sends one file of an artifact, in chunks of at most 1 MiB. The file is checked first: DATA_LOSS if it is damaged.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def VerifyArtifacts(self, request, context):
+        """Reads artifacts' manifests and files from the store, checks them against their digests, and answers for each.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def KeepArtifact(self, request, context):
+        """Protects an artifact, and all that it was made from, from pruning; or ends that.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PruneArtifacts(self, request, context):
+        """Deletes what has not been made or used for some time, unless something that stays needs it. Calls that start jobs
+        wait until it is done.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -181,6 +219,21 @@ def add_ArtifactServiceServicer_to_server(servicer, server):
                     servicer.DownloadBlob,
                     request_deserializer=rowsift_dot_v1_dot_artifacts__pb2.DownloadBlobRequest.FromString,
                     response_serializer=rowsift_dot_v1_dot_artifacts__pb2.DownloadBlobResponse.SerializeToString,
+            ),
+            'VerifyArtifacts': grpc.unary_stream_rpc_method_handler(
+                    servicer.VerifyArtifacts,
+                    request_deserializer=rowsift_dot_v1_dot_artifacts__pb2.VerifyArtifactsRequest.FromString,
+                    response_serializer=rowsift_dot_v1_dot_artifacts__pb2.VerifyArtifactsResponse.SerializeToString,
+            ),
+            'KeepArtifact': grpc.unary_unary_rpc_method_handler(
+                    servicer.KeepArtifact,
+                    request_deserializer=rowsift_dot_v1_dot_artifacts__pb2.KeepArtifactRequest.FromString,
+                    response_serializer=rowsift_dot_v1_dot_artifacts__pb2.KeepArtifactResponse.SerializeToString,
+            ),
+            'PruneArtifacts': grpc.unary_unary_rpc_method_handler(
+                    servicer.PruneArtifacts,
+                    request_deserializer=rowsift_dot_v1_dot_artifacts__pb2.PruneArtifactsRequest.FromString,
+                    response_serializer=rowsift_dot_v1_dot_artifacts__pb2.PruneArtifactsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -401,6 +454,87 @@ class ArtifactService(object):
             '/rowsift.v1.ArtifactService/DownloadBlob',
             rowsift_dot_v1_dot_artifacts__pb2.DownloadBlobRequest.SerializeToString,
             rowsift_dot_v1_dot_artifacts__pb2.DownloadBlobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def VerifyArtifacts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/rowsift.v1.ArtifactService/VerifyArtifacts',
+            rowsift_dot_v1_dot_artifacts__pb2.VerifyArtifactsRequest.SerializeToString,
+            rowsift_dot_v1_dot_artifacts__pb2.VerifyArtifactsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def KeepArtifact(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rowsift.v1.ArtifactService/KeepArtifact',
+            rowsift_dot_v1_dot_artifacts__pb2.KeepArtifactRequest.SerializeToString,
+            rowsift_dot_v1_dot_artifacts__pb2.KeepArtifactResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PruneArtifacts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rowsift.v1.ArtifactService/PruneArtifacts',
+            rowsift_dot_v1_dot_artifacts__pb2.PruneArtifactsRequest.SerializeToString,
+            rowsift_dot_v1_dot_artifacts__pb2.PruneArtifactsResponse.FromString,
             options,
             channel_credentials,
             insecure,

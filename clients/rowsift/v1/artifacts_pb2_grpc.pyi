@@ -38,7 +38,9 @@ class ArtifactServiceStub:
     FindMissingBlobs: _grpc.UnaryUnaryMultiCallable[_artifacts_pb2.FindMissingBlobsRequest, _artifacts_pb2.FindMissingBlobsResponse]
     """Says which of some digests the store lacks."""
     UploadBlob: _grpc.StreamUnaryMultiCallable[_artifacts_pb2.UploadBlobRequest, _artifacts_pb2.UploadBlobResponse]
-    """Stores one file, unparsed. INVALID_ARGUMENT if the bytes do not have the stated digest; nothing is then kept."""
+    """Stores one file, unparsed. INVALID_ARGUMENT if the bytes do not have the stated digest, or pass the server's limit;
+    nothing is then kept.
+    """
     ImportDataset: _grpc.UnaryUnaryMultiCallable[_artifacts_pb2.ImportDatasetRequest, _artifacts_pb2.ImportDatasetResponse]
     """Starts a job that parses files, or a hub data set, into a "dataset" artifact."""
     ImportScores: _grpc.UnaryUnaryMultiCallable[_artifacts_pb2.ImportScoresRequest, _artifacts_pb2.ImportScoresResponse]
@@ -50,7 +52,15 @@ class ArtifactServiceStub:
     ListArtifacts: _grpc.UnaryUnaryMultiCallable[_artifacts_pb2.ListArtifactsRequest, _artifacts_pb2.ListArtifactsResponse]
     """Lists artifacts, newest first."""
     DownloadBlob: _grpc.UnaryStreamMultiCallable[_artifacts_pb2.DownloadBlobRequest, _artifacts_pb2.DownloadBlobResponse]
-    """Sends one file of an artifact, in chunks of at most 1 MiB."""
+    """Sends one file of an artifact, in chunks of at most 1 MiB. The file is checked first: DATA_LOSS if it is damaged."""
+    VerifyArtifacts: _grpc.UnaryStreamMultiCallable[_artifacts_pb2.VerifyArtifactsRequest, _artifacts_pb2.VerifyArtifactsResponse]
+    """Reads artifacts' manifests and files from the store, checks them against their digests, and answers for each."""
+    KeepArtifact: _grpc.UnaryUnaryMultiCallable[_artifacts_pb2.KeepArtifactRequest, _artifacts_pb2.KeepArtifactResponse]
+    """Protects an artifact, and all that it was made from, from pruning; or ends that."""
+    PruneArtifacts: _grpc.UnaryUnaryMultiCallable[_artifacts_pb2.PruneArtifactsRequest, _artifacts_pb2.PruneArtifactsResponse]
+    """Deletes what has not been made or used for some time, unless something that stays needs it. Calls that start jobs
+    wait until it is done.
+    """
 
 @_typing.type_check_only
 class ArtifactServiceAsyncStub(ArtifactServiceStub):
@@ -62,7 +72,9 @@ class ArtifactServiceAsyncStub(ArtifactServiceStub):
     FindMissingBlobs: _aio.UnaryUnaryMultiCallable[_artifacts_pb2.FindMissingBlobsRequest, _artifacts_pb2.FindMissingBlobsResponse]  # type: ignore[assignment]
     """Says which of some digests the store lacks."""
     UploadBlob: _aio.StreamUnaryMultiCallable[_artifacts_pb2.UploadBlobRequest, _artifacts_pb2.UploadBlobResponse]  # type: ignore[assignment]
-    """Stores one file, unparsed. INVALID_ARGUMENT if the bytes do not have the stated digest; nothing is then kept."""
+    """Stores one file, unparsed. INVALID_ARGUMENT if the bytes do not have the stated digest, or pass the server's limit;
+    nothing is then kept.
+    """
     ImportDataset: _aio.UnaryUnaryMultiCallable[_artifacts_pb2.ImportDatasetRequest, _artifacts_pb2.ImportDatasetResponse]  # type: ignore[assignment]
     """Starts a job that parses files, or a hub data set, into a "dataset" artifact."""
     ImportScores: _aio.UnaryUnaryMultiCallable[_artifacts_pb2.ImportScoresRequest, _artifacts_pb2.ImportScoresResponse]  # type: ignore[assignment]
@@ -74,7 +86,15 @@ class ArtifactServiceAsyncStub(ArtifactServiceStub):
     ListArtifacts: _aio.UnaryUnaryMultiCallable[_artifacts_pb2.ListArtifactsRequest, _artifacts_pb2.ListArtifactsResponse]  # type: ignore[assignment]
     """Lists artifacts, newest first."""
     DownloadBlob: _aio.UnaryStreamMultiCallable[_artifacts_pb2.DownloadBlobRequest, _artifacts_pb2.DownloadBlobResponse]  # type: ignore[assignment]
-    """Sends one file of an artifact, in chunks of at most 1 MiB."""
+    """Sends one file of an artifact, in chunks of at most 1 MiB. The file is checked first: DATA_LOSS if it is damaged."""
+    VerifyArtifacts: _aio.UnaryStreamMultiCallable[_artifacts_pb2.VerifyArtifactsRequest, _artifacts_pb2.VerifyArtifactsResponse]  # type: ignore[assignment]
+    """Reads artifacts' manifests and files from the store, checks them against their digests, and answers for each."""
+    KeepArtifact: _aio.UnaryUnaryMultiCallable[_artifacts_pb2.KeepArtifactRequest, _artifacts_pb2.KeepArtifactResponse]  # type: ignore[assignment]
+    """Protects an artifact, and all that it was made from, from pruning; or ends that."""
+    PruneArtifacts: _aio.UnaryUnaryMultiCallable[_artifacts_pb2.PruneArtifactsRequest, _artifacts_pb2.PruneArtifactsResponse]  # type: ignore[assignment]
+    """Deletes what has not been made or used for some time, unless something that stays needs it. Calls that start jobs
+    wait until it is done.
+    """
 
 class ArtifactServiceServicer(metaclass=_abc_1.ABCMeta):
     """Brings files into the store and hands results out. To import a file: hash it, ask FindMissingBlobs, upload what is
@@ -95,7 +115,9 @@ class ArtifactServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_artifacts_pb2.UploadBlobRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_artifacts_pb2.UploadBlobResponse, _abc.Awaitable[_artifacts_pb2.UploadBlobResponse]]:
-        """Stores one file, unparsed. INVALID_ARGUMENT if the bytes do not have the stated digest; nothing is then kept."""
+        """Stores one file, unparsed. INVALID_ARGUMENT if the bytes do not have the stated digest, or pass the server's limit;
+        nothing is then kept.
+        """
 
     @_abc_1.abstractmethod
     def ImportDataset(
@@ -143,6 +165,32 @@ class ArtifactServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _artifacts_pb2.DownloadBlobRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_artifacts_pb2.DownloadBlobResponse], _abc.AsyncIterator[_artifacts_pb2.DownloadBlobResponse]]:
-        """Sends one file of an artifact, in chunks of at most 1 MiB."""
+        """Sends one file of an artifact, in chunks of at most 1 MiB. The file is checked first: DATA_LOSS if it is damaged."""
+
+    @_abc_1.abstractmethod
+    def VerifyArtifacts(
+        self,
+        request: _artifacts_pb2.VerifyArtifactsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_artifacts_pb2.VerifyArtifactsResponse], _abc.AsyncIterator[_artifacts_pb2.VerifyArtifactsResponse]]:
+        """Reads artifacts' manifests and files from the store, checks them against their digests, and answers for each."""
+
+    @_abc_1.abstractmethod
+    def KeepArtifact(
+        self,
+        request: _artifacts_pb2.KeepArtifactRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_artifacts_pb2.KeepArtifactResponse, _abc.Awaitable[_artifacts_pb2.KeepArtifactResponse]]:
+        """Protects an artifact, and all that it was made from, from pruning; or ends that."""
+
+    @_abc_1.abstractmethod
+    def PruneArtifacts(
+        self,
+        request: _artifacts_pb2.PruneArtifactsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_artifacts_pb2.PruneArtifactsResponse, _abc.Awaitable[_artifacts_pb2.PruneArtifactsResponse]]:
+        """Deletes what has not been made or used for some time, unless something that stays needs it. Calls that start jobs
+        wait until it is done.
+        """
 
 def add_ArtifactServiceServicer_to_server(servicer: ArtifactServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

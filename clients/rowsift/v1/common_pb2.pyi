@@ -11,7 +11,8 @@ Rules for every service:
   returns the finished one. Failures are not cached.
 - A request that cannot start fails the call: INVALID_ARGUMENT for a bad setting, NOT_FOUND for an unknown artifact,
   FAILED_PRECONDITION when the server is not set up for it, RESOURCE_EXHAUSTED with a google.rpc.RetryInfo when the
-  replica is full. A failure while running is in Job.error.
+  replica is full or shutting down, UNAVAILABLE when the store does not answer, DATA_LOSS when a stored file is
+  damaged. A failure while running is in Job.error.
 - Every failed call has a google.rpc.ErrorInfo in its status details, with the domain "rowsift" and one of the
   reasons that JobError lists.
 """
@@ -31,25 +32,38 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Execution(_message.Message):
-    """How a job runs. Nothing here changes a result by more than rounding, so it is not part of the job's id."""
+    """How a job runs. Nothing here changes a result by more than rounding or dropout's draws, so it is not part of the
+    job's id.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     BATCH_TOKENS_FIELD_NUMBER: _builtins.int
+    WORKERS_FIELD_NUMBER: _builtins.int
     batch_tokens: _builtins.int
     """The most tokens in one batch, padding included. A longer row runs alone. Default: 1,024 on a CPU, 8,192 on a GPU."""
+    workers: _builtins.int
+    """How many GPUs share the work: processes on one host, or pods in a cluster. Score, Evaluate and Train use it, and a
+    job that is already running keeps the number that it has. Default: 1.
+    """
     def __init__(
         self,
         *,
         batch_tokens: _builtins.int | None = ...,
+        workers: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_batch_tokens", b"_batch_tokens", "batch_tokens", b"batch_tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_batch_tokens", b"_batch_tokens", "_workers", b"_workers", "batch_tokens", b"batch_tokens", "workers", b"workers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_batch_tokens", b"_batch_tokens", "batch_tokens", b"batch_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_batch_tokens", b"_batch_tokens", "_workers", b"_workers", "batch_tokens", b"batch_tokens", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__batch_tokens: _TypeAlias = _typing.Literal["batch_tokens"]  # noqa: Y015
     _WhichOneofArgType__batch_tokens: _TypeAlias = _typing.Literal["_batch_tokens", b"_batch_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__workers: _TypeAlias = _typing.Literal["workers"]  # noqa: Y015
+    _WhichOneofArgType__workers: _TypeAlias = _typing.Literal["_workers", b"_workers"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__batch_tokens) -> _WhichOneofReturnType__batch_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__workers) -> _WhichOneofReturnType__workers | None: ...
 
 Global___Execution: _TypeAlias = Execution  # noqa: Y015
 

@@ -11,7 +11,8 @@ Rules for every service:
   returns the finished one. Failures are not cached.
 - A request that cannot start fails the call: INVALID_ARGUMENT for a bad setting, NOT_FOUND for an unknown artifact,
   FAILED_PRECONDITION when the server is not set up for it, RESOURCE_EXHAUSTED with a google.rpc.RetryInfo when the
-  replica is full. A failure while running is in Job.error.
+  replica is full or shutting down, UNAVAILABLE when the store does not answer, DATA_LOSS when a stored file is
+  damaged. A failure while running is in Job.error.
 - Every failed call has a google.rpc.ErrorInfo in its status details, with the domain "rowsift" and one of the
   reasons that JobError lists.
 """

@@ -38,7 +38,7 @@ class _JobStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_JobState.Val
     JOB_STATE_CANCELLED: _JobState.ValueType  # 4
     """CancelJob stopped it. The same request resumes it."""
     JOB_STATE_INTERRUPTED: _JobState.ValueType  # 5
-    """Its runner died. The same request resumes it."""
+    """Its runner died or shut down. The same request resumes it."""
 
 class JobState(_JobState, metaclass=_JobStateEnumTypeWrapper):
     """Where a job's latest attempt stands."""
@@ -54,7 +54,7 @@ JOB_STATE_FAILED: JobState.ValueType  # 3
 JOB_STATE_CANCELLED: JobState.ValueType  # 4
 """CancelJob stopped it. The same request resumes it."""
 JOB_STATE_INTERRUPTED: JobState.ValueType  # 5
-"""Its runner died. The same request resumes it."""
+"""Its runner died or shut down. The same request resumes it."""
 Global___JobState: _TypeAlias = JobState  # noqa: Y015
 
 @_typing.final
@@ -138,22 +138,26 @@ class Progress(_message.Message):
     STAGE_FIELD_NUMBER: _builtins.int
     FRACTION_FIELD_NUMBER: _builtins.int
     SECONDS_LEFT_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
     stage: _builtins.str
     """The name of the pass in hand."""
     fraction: _builtins.float
     """The share of that pass that is done, from 0 to 1, earlier attempts included."""
     seconds_left: _builtins.float
     """Seconds until that pass ends, at the pace of this attempt. Unset until there is a pace."""
+    note: _builtins.str
+    """Why workers are waiting or have been started again, as a sentence. Empty when all is well."""
     def __init__(
         self,
         *,
         stage: _builtins.str = ...,
         fraction: _builtins.float = ...,
         seconds_left: _builtins.float | None = ...,
+        note: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "seconds_left", b"seconds_left"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "fraction", b"fraction", "seconds_left", b"seconds_left", "stage", b"stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "fraction", b"fraction", "note", b"note", "seconds_left", b"seconds_left", "stage", b"stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seconds_left: _TypeAlias = _typing.Literal["seconds_left"]  # noqa: Y015
     _WhichOneofArgType__seconds_left: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left"]  # noqa: Y015
@@ -171,7 +175,7 @@ class JobError(_message.Message):
     MESSAGE_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
     """One of INVALID_INPUT, NOT_FOUND, ACCESS_DENIED, FAILED_PRECONDITION, NO_ROOM (disk or memory), BUSY, UNAVAILABLE,
-    CANCELLED and INTERNAL.
+    CANCELLED, DAMAGED and INTERNAL.
     """
     message: _builtins.str
     """The cause, the place and the remedy, in at most 2,000 bytes."""

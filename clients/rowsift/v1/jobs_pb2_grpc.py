@@ -86,8 +86,8 @@ class JobServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CancelJob(self, request, context):
-        """Asks a running job to stop after its current batch. Finished shards are kept for the next identical request.
-        It does nothing to a job that is not running.
+        """Asks a job to stop after its current batch, and deletes its Kubernetes Job. Finished shards are kept for the next
+        identical request. It does nothing to a job that has ended.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -44,8 +44,8 @@ class JobServiceStub:
     ListJobs: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ListJobsRequest, _jobs_pb2.ListJobsResponse]
     """Lists jobs, newest first."""
     CancelJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.CancelJobRequest, _jobs_pb2.CancelJobResponse]
-    """Asks a running job to stop after its current batch. Finished shards are kept for the next identical request.
-    It does nothing to a job that is not running.
+    """Asks a job to stop after its current batch, and deletes its Kubernetes Job. Finished shards are kept for the next
+    identical request. It does nothing to a job that has ended.
     """
 
 @_typing.type_check_only
@@ -64,8 +64,8 @@ class JobServiceAsyncStub(JobServiceStub):
     ListJobs: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ListJobsRequest, _jobs_pb2.ListJobsResponse]  # type: ignore[assignment]
     """Lists jobs, newest first."""
     CancelJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.CancelJobRequest, _jobs_pb2.CancelJobResponse]  # type: ignore[assignment]
-    """Asks a running job to stop after its current batch. Finished shards are kept for the next identical request.
-    It does nothing to a job that is not running.
+    """Asks a job to stop after its current batch, and deletes its Kubernetes Job. Finished shards are kept for the next
+    identical request. It does nothing to a job that has ended.
     """
 
 class JobServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -105,8 +105,8 @@ class JobServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _jobs_pb2.CancelJobRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_jobs_pb2.CancelJobResponse, _abc.Awaitable[_jobs_pb2.CancelJobResponse]]:
-        """Asks a running job to stop after its current batch. Finished shards are kept for the next identical request.
-        It does nothing to a job that is not running.
+        """Asks a job to stop after its current batch, and deletes its Kubernetes Job. Finished shards are kept for the next
+        identical request. It does nothing to a job that has ended.
         """
 
 def add_JobServiceServicer_to_server(servicer: JobServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,23 +1,25 @@
-"""ArtifactService and JobService."""
+"""ArtifactService."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import chain
 
 import grpc
 
 from rowsift._wire import CHUNK_BYTES, to_struct
-from rowsift.errors import InputError
+from rowsift.errors import DamagedError, InputError, NotFoundError
 from rowsift.v1 import artifacts_pb2 as pb
-from rowsift.v1 import artifacts_pb2_grpc, jobs_pb2, jobs_pb2_grpc
-from rowsift_services.artifacts import hub, tasks
-from rowsift_services.runtime import manifests, models, rpc
-from rowsift_services.runtime.jobs import Job
+from rowsift.v1 import artifacts_pb2_grpc, jobs_pb2_grpc
+from rowsift_services.artifacts import hub, pruning, tasks
+from rowsift_services.artifacts.jobs import Jobs
+from rowsift_services.runtime import diagnosis, manifests, models, rpc, settings, usage
 from rowsift_services.runtime.runner import Runner
+from rowsift_services.runtime.store import blob_key
 
 # Raise it with any change to what a file is read as.
 _VERSIONS = {"reader": "2"}
-_WATCH_SECONDS = 30
+_LISTED_IDS = 10_000
+CHECKS = {"hub": diagnosis.hub, "limits": diagnosis.limits}
 
 
 class Artifacts(artifacts_pb2_grpc.ArtifactServiceServicer):
@@ -25,13 +27,15 @@ class Artifacts(artifacts_pb2_grpc.ArtifactServiceServicer):
         self._runner, self._store = runner, runner.store
 
     def FindMissingBlobs(self, request: pb.FindMissingBlobsRequest, context: object) -> pb.FindMissingBlobsResponse:
-        return pb.FindMissingBlobsResponse(digests=[one for one in request.digests if not self._store.has_blob(one)])
+        usage.claim(self._store, *{blob_key(one).removeprefix("blobs/") for one in request.digests})
+        return pb.FindMissingBlobsResponse(digests=self._store.missing_blobs(list(request.digests)))
 
     def UploadBlob(self, request_iterator: Iterator[pb.UploadBlobRequest], context: object) -> pb.UploadBlobResponse:
         first = next(request_iterator, None)
         if first is None:
             raise InputError("The upload has no message. Send at least one, with the digest.")
-        self._store.put_blob(first.digest, (request.data for request in chain([first], request_iterator)))
+        _check_size(first.size)
+        self._store.put_blob(first.digest, _within_limit(chain([first], request_iterator)))
         return pb.UploadBlobResponse()
 
     def ImportDataset(self, request: pb.ImportDatasetRequest, context: object) -> pb.ImportDatasetResponse:
@@ -52,64 +56,96 @@ class Artifacts(artifacts_pb2_grpc.ArtifactServiceServicer):
         return pb.ImportModelResponse(job=rpc.start(self._runner, tasks.ImportModel, spec, _VERSIONS, request))
 
     def GetArtifact(self, request: pb.GetArtifactRequest, context: object) -> pb.GetArtifactResponse:
-        return pb.GetArtifactResponse(artifact=self._message(request.id, whole=True))
+        return pb.GetArtifactResponse(artifact=self._whole(request.id))
 
     def ListArtifacts(self, request: pb.ListArtifactsRequest, context: object) -> pb.ListArtifactsResponse:
         ids, token = rpc.page(self._store.names("artifacts"), request.page_size, request.page_token)
-        return pb.ListArtifactsResponse(
-            artifacts=[self._message(one, whole=False) for one in ids], next_page_token=token
-        )
+        listed, kept = pb.ListArtifactsResponse(next_page_token=token), self._store.names("kept")
+        for one in ids:
+            try:
+                listed.artifacts.append(_message(manifests.load(self._store, one), kept=one in kept))
+            except (DamagedError, NotFoundError) as error:
+                listed.artifacts.add(id=one, kind=one.partition("-")[0], notices=[str(error)], kept=one in kept)
+        return listed
 
     def DownloadBlob(self, request: pb.DownloadBlobRequest, context: object) -> Iterator[pb.DownloadBlobResponse]:
-        with self._store.blob_path(request.digest).open("rb") as file:
+        with self._store.blob_path(request.digest, recheck=True).open("rb") as file:
             while data := file.read(CHUNK_BYTES):
                 yield pb.DownloadBlobResponse(data=data)
 
-    def _message(self, artifact_id: str, *, whole: bool) -> pb.Artifact:
+    def VerifyArtifacts(
+        self, request: pb.VerifyArtifactsRequest, context: object
+    ) -> Iterator[pb.VerifyArtifactsResponse]:
+        @cache
+        def problem(digest: str) -> str | None:
+            try:
+                self._store.verify_blob(digest)
+            except (DamagedError, NotFoundError) as error:
+                return str(error)
+            return None
+
+        ids = [self._store.complete("artifacts", one, "artifact") for one in request.ids]
+        for one in ids or sorted(self._store.names("artifacts")):
+            try:
+                files = manifests.load(self._store, one).files
+                problems = [f"{name}: {text}" for name, digest in files.items() if (text := problem(digest))]
+            except DamagedError as error:
+                problems = [str(error)]
+            except NotFoundError:
+                continue
+            yield pb.VerifyArtifactsResponse(id=one, problems=problems)
+
+    def KeepArtifact(self, request: pb.KeepArtifactRequest, context: object) -> pb.KeepArtifactResponse:
+        artifact_id = self._store.complete("artifacts", request.id, "artifact")
+        if request.release:
+            self._store.delete(f"kept/{artifact_id}")
+        else:
+            usage.claim(self._store, artifact_id)
+            self._store.write(f"kept/{manifests.load(self._store, artifact_id).id}", b"")
+        return pb.KeepArtifactResponse(artifact=self._whole(artifact_id))
+
+    def PruneArtifacts(self, request: pb.PruneArtifactsRequest, context: object) -> pb.PruneArtifactsResponse:
+        if not (request.HasField("unused_for") and 0 <= request.unused_for.ToSeconds() < 100 * 365 * 86400):
+            raise InputError("Pruning needs to know how long a thing must have been unused. Give 0 to 36,000 days.")
+        gone = pruning.prune(self._store, request.unused_for.ToTimedelta(), dry_run=request.dry_run)
+        return pb.PruneArtifactsResponse(
+            artifacts=len(gone.artifacts), jobs=gone.jobs, bytes=gone.bytes, ids=gone.artifacts[:_LISTED_IDS]
+        )
+
+    def _whole(self, artifact_id: str) -> pb.Artifact:
         artifact = manifests.load(self._store, artifact_id)
-        return pb.Artifact(
-            id=artifact.id,
-            kind=artifact.kind,
-            format_version=artifact.format_version,
-            files=[pb.File(name=name, digest=digest) for name, digest in artifact.files.items() if whole],
-            inputs=artifact.inputs,
-            spec=to_struct(artifact.spec) if whole else None,
-            summary=to_struct(artifact.summary),
-            notices=artifact.notices,
+        message = _message(artifact, kept=self._store.exists(f"kept/{artifact.id}"))
+        message.files.extend(pb.File(name=name, digest=digest) for name, digest in artifact.files.items())
+        message.spec.CopyFrom(to_struct(artifact.spec))
+        return message
+
+
+def _message(artifact: manifests.Artifact, *, kept: bool) -> pb.Artifact:
+    return pb.Artifact(
+        id=artifact.id,
+        kind=artifact.kind,
+        format_version=artifact.format_version,
+        inputs=artifact.inputs,
+        summary=to_struct(artifact.summary),
+        notices=artifact.notices,
+        kept=kept,
+    )
+
+
+def _check_size(size: int) -> None:
+    if size > settings.UPLOAD_BYTES():
+        raise InputError(
+            f"A file is larger than this server takes ({settings.UPLOAD_BYTES}). Split it into a folder of files, or "
+            "raise that limit where the services run."
         )
 
 
-class Jobs(jobs_pb2_grpc.JobServiceServicer):
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self._store = runner, runner.store
-
-    def GetJob(self, request: jobs_pb2.GetJobRequest, context: object) -> jobs_pb2.GetJobResponse:
-        return jobs_pb2.GetJobResponse(job=rpc.job_message(self._runner, Job.find(self._store, request.id)))
-
-    def WatchJob(
-        self, request: jobs_pb2.WatchJobRequest, context: grpc.ServicerContext
-    ) -> Iterator[jobs_pb2.WatchJobResponse]:
-        job, sent, pause = Job.find(self._store, request.id), None, 0.01
-        deadline = time.monotonic() + _WATCH_SECONDS
-        while context.is_active() and time.monotonic() < deadline:
-            message = rpc.job_message(self._runner, job)
-            if message != sent:
-                yield jobs_pb2.WatchJobResponse(job=message)
-            if message.state != jobs_pb2.JOB_STATE_RUNNING:
-                return
-            # Short jobs are seen at once, and long ones lose no time to being watched.
-            sent, pause = message, min(pause * 1.3, 0.5)
-            time.sleep(pause)
-
-    def ListJobs(self, request: jobs_pb2.ListJobsRequest, context: object) -> jobs_pb2.ListJobsResponse:
-        ids, token = rpc.page(self._store.names("specs"), request.page_size, request.page_token)
-        jobs = [rpc.job_message(self._runner, Job(self._store, one)) for one in ids]
-        return jobs_pb2.ListJobsResponse(jobs=jobs, next_page_token=token)
-
-    def CancelJob(self, request: jobs_pb2.CancelJobRequest, context: object) -> jobs_pb2.CancelJobResponse:
-        job = Job.find(self._store, request.id)
-        job.cancel()
-        return jobs_pb2.CancelJobResponse(job=rpc.job_message(self._runner, job))
+def _within_limit(requests: Iterable[pb.UploadBlobRequest]) -> Iterator[bytes]:
+    size = 0
+    for request in requests:
+        size += len(data := request.data)
+        _check_size(size)
+        yield data
 
 
 def mount(server: grpc.Server, runner: Runner) -> list[str]:

@@ -10,11 +10,11 @@ from pydantic import field_validator, model_validator
 
 from rowsift.errors import InputError, NotFoundError
 from rowsift_services.artifacts import hub
-from rowsift_services.data import splits, tables
+from rowsift_services.data import splits, tables, unpacking
 from rowsift_services.data.formats import Source
 from rowsift_services.data.importing import Importer
 from rowsift_services.data.scores import read_scores
-from rowsift_services.runtime import models
+from rowsift_services.runtime import models, views
 from rowsift_services.runtime.tasks import Spec, Task
 
 
@@ -59,6 +59,7 @@ class ImportDataset(Task[DatasetSpec]):
 
     def finish(self) -> str:
         sources, available = self._from_hub(self.spec.hub) if self.spec.hub else self._from_uploads()
+        unpacking.check(sources)
         summary = Importer(self.spec.columns, self.job.add_notice, self.report).run(sources, self.scratch)
         return self.publish("dataset", summary | {"has_examples": bool(splits.choose(available, "PART_EXAMPLES"))})
 
@@ -97,7 +98,9 @@ class ImportScores(Task[ScoresSpec]):
     spec_type = ScoresSpec
 
     def finish(self) -> str:
-        table = read_scores(Source(self.spec.file.name, self.store.blob_path(self.spec.file.digest)))
+        source = Source(self.spec.file.name, self.store.blob_path(self.spec.file.digest))
+        unpacking.check([source])
+        table = read_scores(source)
         pq.write_table(table, self.scratch / tables.SCORES)
         return self.publish("scores", {"rows": len(table), "skipped": table["score"].null_count})
 
@@ -119,8 +122,10 @@ class ImportModel(Task[ModelSpec]):
         else:
             name, summary = "The model folder", {}
             paths = {file.name: self.store.blob_path(file.digest) for file in self.spec.files}
-        if not any(re.fullmatch(r"(adapter_)?model.*\.safetensors", file) for file in paths):
+        weights = r"adapter_model\.safetensors" if "adapter_config.json" in paths else r"model.*\.safetensors"
+        if not any(re.fullmatch(weights, file) for file in paths):
             raise InputError(f"{name} has no safetensors weights. Load it and save it again with save_pretrained.")
+        views.check(paths)
         if "adapter_config.json" in paths:
             if self.spec.base is None:
                 summary["base"] = {"hub": self._pinned_base(paths["adapter_config.json"])}

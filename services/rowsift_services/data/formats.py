@@ -9,6 +9,7 @@ import sys
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, cast
@@ -18,12 +19,14 @@ import pyarrow.parquet as pq
 
 from rowsift._records import FORMATS, dumps, format_of
 from rowsift.errors import InputError
+from rowsift_services.data import jsontext
+from rowsift_services.runtime import settings
 
 csv.field_size_limit(sys.maxsize)
 
 _MMLU_COLUMNS = ["question", "A", "B", "C", "D", "answer"]
 _HEADER_SEARCH_ROWS = 20
-_SPACE = re.compile(r"[ \t\r\n]*")
+_CHUNK, _BATCH_BYTES, _BATCH_ROWS = 1 << 20, 8 << 20, 1024
 
 
 @dataclass(frozen=True)
@@ -67,17 +70,27 @@ class Source:
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise InputError(f"{self.name} is not a whole gzip file ({error}). Copy or compress it again.") from None
         except RecursionError:
-            raise InputError(f"{self.name} has values nested too deeply to read. Flatten them.") from None
+            raise self._too_deep("a row") from None
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         with self._open() as file:
             try:
                 if format_of(self.name) == "parquet":
-                    yield from pq.ParquetFile(file).iter_batches(batch_size=1024)
+                    table = pq.ParquetFile(file, buffer_size=_CHUNK, pre_buffer=False)
+                    for number in range(table.num_row_groups):
+                        group = table.metadata.row_group(number)
+                        rows = _rows_in_batch(group.num_rows, group.total_byte_size)
+                        yield from table.iter_batches(rows, [number], use_threads=False)
                     return
                 is_stream = file.read(6) != b"ARROW1"
                 file.seek(0)
-                yield from pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file).read_all().to_batches()
+                options = pa.ipc.IpcReadOptions(use_threads=False)
+                reader = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file, options=options)
+                for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+                    rows = _rows_in_batch(len(batch), batch.nbytes)
+                    yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
+            except MemoryError:
+                raise
             except (pa.ArrowException, OSError) as error:
                 raise InputError(
                     f"{self.name} is damaged, or not what its name says ({error}). Save it again."
@@ -86,23 +99,51 @@ class Source:
     def _open(self) -> IO[bytes]:
         return cast(IO[bytes], gzip.open(self.path)) if self.name.lower().endswith(".gz") else self.path.open("rb")
 
-    def _lines(self) -> Iterator[str]:
-        count = 0
+    @cached_property
+    def _row_limit(self) -> int:
+        return int(settings.ROW_BYTES())
+
+    @cached_property
+    def _nesting_limit(self) -> float:
+        return settings.NESTING()
+
+    def _pieces(self, read: Callable[[IO[str]], str]) -> Iterator[str]:
+        breaks = 0
         with io.TextIOWrapper(self._open(), encoding="utf-8-sig", newline="") as file:
             try:
-                for line in file:
-                    count += 1
-                    yield line
+                for piece in iter(partial(read, file), ""):
+                    breaks += piece.count("\n")
+                    yield piece
             except UnicodeDecodeError as error:
-                number = count + error.object[: error.start].count(b"\n") + 1
+                number = breaks + error.object[: error.start].count(b"\n") + 1
                 raise InputError(f"{self.name}, line {number} is not UTF-8. Save the file as UTF-8.") from None
+
+    def _lines(self) -> Iterator[str]:
+        for number, line in enumerate(self._pieces(lambda file: file.readline(self._row_limit + 1)), 1):
+            if len(line) > self._row_limit:
+                raise self._too_large(f"line {number}")
+            yield line
 
     def _record(self, place: str, value: Any, text: str | None = None) -> Record:
         if not isinstance(value, dict):
             raise InputError(
                 f'{self.name}, {place} is not an object. Write each row as one, such as {{"text": "..."}}.'
             )
-        return Record(f"{self.name}, {place}", value, text or dumps(value))
+        text = text or dumps(value)
+        if len(text) > self._row_limit:
+            raise self._too_large(place)
+        if text.count("[") + text.count("{") > self._nesting_limit and _depth(value) > self._nesting_limit:
+            raise self._too_deep(place)
+        return Record(f"{self.name}, {place}", value, text)
+
+    def _too_large(self, place: str) -> InputError:
+        return InputError(
+            f"{self.name}, {place} is larger than a row may be ({settings.ROW_BYTES}). Split or remove it, or raise "
+            "that limit where the services run."
+        )
+
+    def _too_deep(self, place: str) -> InputError:
+        return InputError(f"{self.name}, {place} has values nested too deeply ({settings.NESTING}). Flatten them.")
 
     def _broken(self, line: int, error: ValueError) -> InputError:
         cause = (
@@ -125,25 +166,77 @@ class Source:
 
     def _json(self, known: Callable[[Collection[str]], bool]) -> Iterator[Record]:
         """An array of rows, rows one after another, or one object that holds the array, as BBH's files do."""
-        text = "".join(self._lines())
-        line, counted = 1, 0
+        cursor = jsontext.Cursor(self._pieces(lambda file: file.readline(_CHUNK)), self._row_limit)
         try:
-            for value, start, end in _json_values(text):
-                line, counted = line + text.count("\n", counted, start), start
-                if (rows := _wrapped_rows(value)) and not known(value) and text[start:end] == text.strip():
-                    yield from (self._record(f"row {number}", row) for number, row in enumerate(rows))
-                else:
-                    # A JSON string cannot hold a line break, so every one is layout.
-                    yield self._record(f"line {line}", value, re.sub(r"[\r\n][ \t\r\n]*", " ", text[start:end]))
+            if cursor.take("["):
+                yield from (self._next_value(cursor) for _ in cursor.members("]"))
+            else:
+                yield from self._first_value(cursor, known)
+                while cursor.peek():
+                    yield self._next_value(cursor)
+            if cursor.peek():
+                raise cursor.error("Extra data")
+        except jsontext.TooLarge:
+            raise self._too_large(f"line {cursor.line}") from None
         except InputError:
             raise
         except ValueError as error:
-            raise self._broken(getattr(error, "lineno", line), error) from None
+            raise self._broken(getattr(error, "lineno", cursor.line), error) from None
+
+    def _next_value(self, cursor: jsontext.Cursor) -> Record:
+        cursor.peek()
+        return self._laid_out(f"line {cursor.line}", *cursor.value())
+
+    def _laid_out(self, place: str, value: Any, text: str) -> Record:
+        # A JSON string cannot hold a line break, so every one is layout.
+        return self._record(place, value, re.sub(r"[\r\n][ \t\r\n]*", " ", text))
+
+    def _first_value(self, cursor: jsontext.Cursor, known: Callable[[Collection[str]], bool]) -> Iterator[Record]:
+        """A row; or the rows that it wraps, if it is all that the file holds."""
+        if not cursor.peek():
+            return
+        place = f"line {cursor.line}"
+        try:
+            value, text = cursor.value()
+        except jsontext.TooLarge:
+            yield from self._large_wrapper(cursor, known, place)
+            return
+        if (rows := _wrapped_rows(value)) and not known(value) and not cursor.peek():
+            yield from (self._record(f"row {number}", row) for number, row in enumerate(rows))
+        else:
+            yield self._laid_out(place, value, text)
+
+    def _large_wrapper(
+        self, cursor: jsontext.Cursor, known: Callable[[Collection[str]], bool], place: str
+    ) -> Iterator[Record]:
+        """The same rule for an object that is too large to be a row, or to be parsed at once."""
+        names, lists = [], 0
+        for _ in cursor.members("}") if cursor.take("{") else ():
+            names.append(str(cursor.value()[0]))
+            if not cursor.take(":"):
+                raise cursor.error("Expecting ':' delimiter")
+            if known(names) or len(names) > _BATCH_ROWS:
+                raise self._too_large(place)
+            if not cursor.take("["):
+                cursor.value()
+                continue
+            holds_rows = cursor.peek() == "{"
+            lists += holds_rows
+            for number, _ in enumerate(cursor.members("]")):
+                value, _text = cursor.value()
+                if lists > 1 or not (holds_rows or number < _BATCH_ROWS):
+                    raise self._too_large(place)
+                if holds_rows:
+                    yield self._record(f"row {number}", value)
+        if not lists or cursor.peek():
+            raise self._too_large(place)
 
     def _text(self) -> Iterator[Record]:
         lines = self._lines()
         head = list(islice(lines, 2))
         if len(head) == 2 and "canary GUID" in head[0] and head[1].strip() == "-----":
+            if self.path.stat().st_size > self._row_limit:
+                raise self._too_large("a file of worked examples,")
             yield from (self._record(f"row {n}", value) for n, value in enumerate(_worked_examples(lines)))
             return
         for number, line in enumerate(chain(head, lines), 1):
@@ -151,14 +244,22 @@ class Source:
                 yield self._record(f"line {number}", {"text": line.rstrip("\r\n")})
 
     def _cells(self, separator: str) -> Iterator[tuple[int, list[str]]]:
-        reader = csv.reader(self._lines(), delimiter=separator, strict=True)
-        start = 1
+        start, size = 1, 0
+
+        def lines() -> Iterator[str]:
+            nonlocal size
+            for line in self._lines():
+                if (size := size + len(line)) > self._row_limit:
+                    raise self._too_large(f"line {start}, which may have an unclosed quote,")
+                yield line
+
+        reader = csv.reader(lines(), delimiter=separator, strict=True)
         try:
             for cells in reader:
                 # A lone pair of quotes is an empty value that somebody wrote; bare separators are an empty row.
                 if cells == [""] or any(cell.strip() for cell in cells):
                     yield start, cells
-                start = reader.line_num + 1
+                start, size = reader.line_num + 1, 0
         except csv.Error as error:
             raise InputError(f"{self.name}, line {start} is not valid CSV: {error}. Check its quotes.") from None
 
@@ -195,27 +296,16 @@ class Source:
             yield self._record(f"line {line}", value)
 
 
-def _json_values(text: str) -> Iterator[tuple[Any, int, int]]:
-    """The members of a top-level array, or else the top-level values, each with its span."""
-    decoder = json.JSONDecoder()
+def _rows_in_batch(rows: int, size: int) -> int:
+    return max(1, min(_BATCH_ROWS, rows * _BATCH_BYTES // max(1, size)))
 
-    def skip(position: int) -> int:
-        return cast(re.Match[str], _SPACE.match(text, position)).end()
 
-    position = skip(0)
-    in_array = text.startswith("[", position)
-    if in_array:
-        position = skip(position + 1)
-    while not text.startswith("]", position) if in_array else position < len(text):
-        value, end = decoder.raw_decode(text, position)
-        yield value, position, end
-        position = skip(end)
-        if in_array and not text.startswith("]", position):
-            if not text.startswith(",", position):
-                raise json.JSONDecodeError("Expecting ',' or ']'", text, position)
-            position = skip(position + 1)
-    if in_array and skip(position + 1) < len(text):
-        raise json.JSONDecodeError("Extra data", text, skip(position + 1))
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [one for one in level if isinstance(one, dict | list | tuple)]:
+        depth += 1
+        level = [item for one in level for item in (one.values() if isinstance(one, dict) else one)]
+    return depth
 
 
 def _wrapped_rows(value: Any) -> list[Any] | None:

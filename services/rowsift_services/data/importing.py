@@ -37,9 +37,9 @@ class Importer:
         dataset = tables.Dataset(folder / tables.ROWS)
         if not len(dataset):
             raise InputError(f"{sources[0].name} has no rows. Give a file with at least one.")
-        places, reasons = dataset.column("place"), dataset.column("skipped")
-        if all(reasons):
-            raise self._unknown or InputError(f"No row can be used. At {places[0]}, {reasons[0]}.")
+        places, reasons = dataset.values("place"), dataset.values("skipped")
+        if all(dataset.values("skipped")):
+            raise self._unknown or InputError(f"No row can be used. At {next(places)}, {next(reasons)}.")
         for sentence in tables.describe_skipped(places, reasons, "rows", "cannot be used"):
             self._notice(sentence)
         if all(source.typed for source in sources):
@@ -50,7 +50,7 @@ class Importer:
             "mapped": sorted(self._reader.mapped),
             "files": len(sources),
             "free_answers": self._free_answers,
-            "sample": list(islice(filter(None, dataset.column("preview")), _SAMPLE_ROWS)),
+            "sample": list(islice(filter(None, dataset.values("preview")), _SAMPLE_ROWS)),
         }
 
     def _without_copies(self, sources: Sequence[Source]) -> list[Source]:
@@ -73,7 +73,8 @@ class Importer:
             self._strays.clear()
             for record in source.records(self._reader.knows):
                 self._tick()
-                self._columns.update(dict.fromkeys(record.value))
+                if len(self._columns) < _SUMMARY_COLUMNS:
+                    self._columns.update(dict.fromkeys(record.value))
                 row, subject = self._row(record)
                 self._free_answers += isinstance(row, Question) and not row.choices
                 yield tables.line(position, record.place, subject or group, record.value, record.text, row)

@@ -4,7 +4,6 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +35,7 @@ SCHEMA = pa.schema(
     }
 )
 SCORES_SCHEMA = pa.schema({"row": pa.int64(), "score": pa.float64(), "skipped": pa.string(), "row_hash": pa.string()})
-GROUP_ROWS = 1024
+GROUP_ROWS, _GROUP_SIZE = 1024, 4_000_000
 _PREVIEW = 250
 
 # A shard is what a kill can lose, so a pool has at least this many, unless batches would become too small to be fast.
@@ -75,10 +74,22 @@ def line(position: int, place: str, group: str, record: Mapping[str, Any], text:
 
 
 def write(path: Path, lines: Iterable[dict[str, Any]]) -> None:
-    lines = iter(lines)
-    with pq.ParquetWriter(path, SCHEMA, compression="zstd") as writer:
-        while chunk := list(islice(lines, GROUP_ROWS)):
+    # The writer holds every group's statistics until it closes, and those of long texts would add up.
+    with pq.ParquetWriter(path, SCHEMA, compression="zstd", write_statistics=False) as writer:
+        for chunk in _groups(lines):
             writer.write_table(pa.Table.from_pylist(chunk, SCHEMA))
+
+
+def _groups(lines: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    """A group is read whole, so long rows make short groups."""
+    chunk, size = [], 0
+    for one in lines:
+        chunk.append(one)
+        if (size := size + len(one["record"])) >= _GROUP_SIZE or len(chunk) == GROUP_ROWS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
 class Dataset:
@@ -93,9 +104,14 @@ class Dataset:
     def column(self, name: str) -> list[Any]:
         return self._file.read([name])[name].to_pylist()
 
+    def values(self, name: str) -> Iterator[Any]:
+        """A column that is never in memory whole."""
+        for group in range(self._file.num_row_groups):
+            yield from self._file.read_row_group(group, [name], use_threads=False)[name].to_pylist()
+
     def lines(self) -> Iterator[dict[str, Any]]:
-        for batch in self._file.iter_batches(GROUP_ROWS):
-            yield from batch.to_pylist()
+        for group in range(self._file.num_row_groups):
+            yield from self._file.read_row_group(group).to_pylist()
 
     def entries(self, positions: Sequence[int] | None = None) -> list[Entry]:
         """The entries at some ascending positions, reading only the parts of the file that hold them."""
@@ -124,20 +140,25 @@ class Dataset:
         return [range(edges[n], edges[n + 1]) for n in range(len(edges) - 1)]
 
     def summary(self) -> dict[str, Any]:
-        kinds = Counter(filter(None, self.column("kind")))
+        kinds = Counter(filter(None, self.values("kind")))
         return {
             "rows": len(self),
             "kind": next(iter(kinds)) if len(kinds) == 1 else "mixed",
             "kinds": dict(kinds),
-            "skipped": sum(map(bool, self.column("skipped"))),
+            "skipped": sum(map(bool, self.values("skipped"))),
         }
 
 
-def describe_skipped(places: Sequence[str], reasons: Sequence[str | None], noun: str, verb: str) -> list[str]:
+def describe_skipped(places: Iterable[str], reasons: Iterable[str | None], noun: str, verb: str) -> list[str]:
     """One sentence for each of the commonest reasons, naming the first place that has it."""
-    counts = Counter(filter(None, reasons))
+    counts, first = Counter[str | None](), dict[str | None, str]()
+    for place, reason in zip(places, reasons, strict=False):
+        counts[reason or None] += 1
+        first.setdefault(reason, place)
+    total = counts.total()
+    del counts[None]
     sentences = [
-        f"{count:,} of {len(reasons):,} {noun} {verb}: {reason} (first at {places[reasons.index(reason)]})."
+        f"{count:,} of {total:,} {noun} {verb}: {reason} (first at {first[reason]})."
         for reason, count in counts.most_common(5)
     ]
     if rest := sum(count for _, count in counts.most_common()[5:]):

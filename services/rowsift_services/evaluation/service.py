@@ -11,11 +11,12 @@ from rowsift_services.evaluation.comparison import Compare, CompareSpec
 from rowsift_services.evaluation.robustness import MeasureRobustness, RobustnessSpec
 from rowsift_services.evaluation.tasks import Evaluate, EvaluateSpec, ImportTask, TaskSpec
 from rowsift_services.modeling.settings import ENCODER_VERSION
-from rowsift_services.runtime import manifests, rpc
+from rowsift_services.runtime import diagnosis, manifests, rpc
 from rowsift_services.runtime.runner import Runner
 
 # Raise "evaluation" with any change to a prompt, a mark or an interval.
 _VERSIONS = {"evaluation": "1", "encoder": ENCODER_VERSION}
+CHECKS = {"device": diagnosis.device, "workers": diagnosis.workers}
 
 
 class Evaluation(evaluation_pb2_grpc.EvaluationServiceServicer):

@@ -64,6 +64,7 @@ class EvaluateSpec(Spec):
 class Evaluate(Task[EvaluateSpec]):
     kind = "evaluate"
     spec_type = EvaluateSpec
+    divisible = True
 
     @cached_property
     def stages(self) -> list[Stage]:

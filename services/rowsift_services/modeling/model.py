@@ -40,7 +40,9 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def load_network(base: Path, adapter: Path | None, precision: str, *, trainable: bool = False) -> Any:
+def load_network(
+    base: Path, adapter: Path | None, precision: str, *, trainable: bool = False, device: str | None = None
+) -> Any:
     try:
         network, report = AutoModelForCausalLM.from_pretrained(
             base,
@@ -56,7 +58,7 @@ def load_network(base: Path, adapter: Path | None, precision: str, *, trainable:
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"The model's files lack {len(missing)} weights, such as {missing[0]}. Give a whole model.")
     network = _with_adapter(network, adapter, trainable) if adapter else network
-    return network.to(default_device())
+    return network.to(device or default_device())
 
 
 def _with_adapter(network: Any, adapter: Path, trainable: bool) -> Any:
@@ -68,7 +70,7 @@ def _with_adapter(network: Any, adapter: Path, trainable: bool) -> Any:
             raise ValueError("it learns a prompt, and only adapters of weights are supported.")
         config.inference_mode, config.base_model_name_or_path = not trainable, None
         network = get_peft_model(network, config)
-        report = network.load_adapter(str(adapter), "default", is_trainable=trainable)
+        report = network.load_adapter(str(adapter), "default", is_trainable=trainable, torch_device="cpu")
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise InputError(
             f"The adapter does not fit its base model: {str(error)[:400]} Check its configuration."

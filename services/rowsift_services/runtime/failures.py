@@ -1,23 +1,25 @@
 """The one place where any exception becomes a message that a user can act on."""
 
-import logging
 import traceback
 from pathlib import Path
 
-from rowsift.errors import NoRoomError, RowsiftError, _is_full_disk
-from rowsift_services.runtime.store import Store
+from rowsift.errors import NoRoomError, RowsiftError, UnavailableError, _is_full_disk
+from rowsift_services.runtime.logs import log, redacted
 
 # gRPC carries a status in metadata, and replaces one that is too long with an error about its size.
 _MESSAGE_BYTES = 2000
 
-log = logging.getLogger("rowsift")
+
+class Interrupted(UnavailableError):
+    """Ends an attempt with no outcome, as a kill would, so that the waiting client asks for the job again."""
 
 
-def explain(error: BaseException, store: Store) -> RowsiftError:
+def explain(error: BaseException, folder: Path) -> RowsiftError:
+    """`folder` is where the store keeps files on this machine."""
     if not isinstance(error, RowsiftError):
         log.error("Unexpected failure", exc_info=error)
-        error = _translate(error, store)
-    message = str(error).encode(errors="backslashreplace")
+        error = _translate(error, folder)
+    message = redacted(str(error)).encode(errors="backslashreplace")
     if len(message) > _MESSAGE_BYTES:
         # The cause comes first and the remedy last, so the middle goes.
         half = _MESSAGE_BYTES // 2 - 3
@@ -25,10 +27,10 @@ def explain(error: BaseException, store: Store) -> RowsiftError:
     return type(error)(message.decode(errors="ignore"))
 
 
-def _translate(error: BaseException, store: Store) -> RowsiftError:
+def _translate(error: BaseException, folder: Path) -> RowsiftError:
     if _is_full_disk(error):
         return NoRoomError(
-            f"No space is left on the disk of the store ({store.root}) or of the model cache. Free some, or choose "
+            f"No space is left on the disk of the store ({folder}) or of the model cache. Free some, or choose "
             "another --store, and run again: finished work is kept."
         )
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "allocate memory")):
@@ -40,5 +42,5 @@ def _translate(error: BaseException, store: Store) -> RowsiftError:
     place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
     return RowsiftError(
         f"Unexpected {type(error).__name__}{place}: {error}. The traceback is in the server's log "
-        f"({store.root / 'local.log'} in local mode)."
+        f"({folder / 'local.log'} in local mode)."
     )

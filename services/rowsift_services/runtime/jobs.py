@@ -3,10 +3,10 @@
 specs/ID                what was asked for
 jobs/ID/attempts/N      the lease and the execution settings of the Nth runner
 jobs/ID/progress/N      its latest progress and the seconds that it has worked
-jobs/ID/cancel/N        a request that it stop
+jobs/ID/stop/N          a request that it stop, and why
 jobs/ID/errors/N        why it failed
 jobs/ID/notices/DIGEST  a sentence for the user
-jobs/ID/work/...        shard records, decisions and checkpoints; deleted on success
+jobs/ID/work/...        shard records, decisions, checkpoints and workers' reports; deleted on success
 jobs/ID/result          the artifact's id
 """
 
@@ -14,11 +14,14 @@ import time
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rowsift.errors import CancelledError, RowsiftError
-from rowsift_services.runtime import leases
+from rowsift.errors import CancelledError, NotFoundError, RowsiftError
+from rowsift_services.runtime import leases, usage
+from rowsift_services.runtime.logs import redacted
 from rowsift_services.runtime.store import Store, canonical, digest_of
 
 State = Literal["running", "succeeded", "failed", "cancelled", "interrupted"]
+# At once, because a user asked; after the shard in hand; at once, because a later attempt has the job.
+Stop = Literal["cancel", "drain", "replaced"]
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Job:
     def declare(cls, store: Store, kind: str, spec: dict[str, Any], versions: dict[str, str], salt: str) -> "Job":
         request = {"kind": kind, "spec": spec, "versions": versions, "salt": salt}
         job = cls(store, digest_of(canonical(request)))
+        usage.claim(store, job.id, *(name for name in usage.named_in(spec) if "-" in name))
         # A finished job must be readable even when the disk is full.
         if not store.exists(f"specs/{job.id}"):
             store.create(f"specs/{job.id}", canonical({**request, "created": time.time()}))
@@ -51,10 +55,12 @@ class Job:
         return "/".join(map(str, ("jobs", self.id, *parts)))
 
     def request(self) -> dict[str, Any]:
-        return self.store.read_json(f"specs/{self.id}")
+        if (request := self.store.read_json(f"specs/{self.id}")) is None:
+            raise NotFoundError(f"Job {self.id[:12]} has just been pruned. Run the command that made it again.")
+        return request
 
     def status(self) -> Status:
-        attempts = len(self.store.names(self.key("attempts")))
+        attempts = max(map(int, self.store.names(self.key("attempts"))), default=0)
         attempt = self.store.read_json(self.key("attempts", attempts))
         # A runner writes its outcome and then lets go, so looking in the other order could miss both.
         alive = attempt is not None and leases.is_held(self.store, attempt["lease"])
@@ -68,16 +74,28 @@ class Job:
         return self.store.read_json(self.key("progress", attempt)) or {}
 
     def notices(self) -> list[str]:
-        names = self.store.names(self.key("notices"))
-        return sorted(self.store.read_json(self.key("notices", name)) for name in names)
+        texts = (self.store.read_json(self.key("notices", name)) for name in self.store.names(self.key("notices")))
+        return sorted(filter(None, texts))
 
     def add_notice(self, text: str) -> None:
-        self.store.create(self.key("notices", digest_of(canonical(text))), canonical(text))
+        record = canonical(redacted(text))
+        self.store.create(self.key("notices", digest_of(record)), record)
 
     def cancel(self) -> None:
-        status = self.status()
-        if status.state == "running":
-            self.store.create(self.key("cancel", status.attempts), b"")
+        # The workers of an interrupted attempt may have outlived its runner.
+        if (status := self.status()).state in ("running", "interrupted"):
+            self.stop(status.attempts, "cancel")
+            if status.state == "interrupted":
+                self.record_error(status.attempts, self.cancellation())
+
+    def cancellation(self) -> CancelledError:
+        return CancelledError(f"Job {self.id[:12]} was cancelled. Run the same command to resume it.")
+
+    def stop(self, attempt: int, why: Stop) -> None:
+        (self.store.create if why == "drain" else self.store.write)(self.key("stop", attempt), canonical(why))
+
+    def stopped(self, attempt: int) -> Stop | None:
+        return self.store.read_json(self.key("stop", attempt))
 
     def record_error(self, attempt: int, error: RowsiftError) -> None:
         self.store.create(self.key("errors", attempt), canonical({"reason": error.reason, "message": str(error)}))

@@ -1,27 +1,30 @@
 """Leases tell a live attempt from a dead one. They only save work: correctness comes from writing records once."""
 
 import fcntl
+import threading
+import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-from rowsift_services.runtime.store import Store
+from rowsift.errors import RowsiftError
+from rowsift_services.runtime import settings
+from rowsift_services.runtime.store import Store, canonical
+
+_BEATS = 5
 
 
-class Lease:
-    """A locked file. The system frees the lock the moment its holder dies, so a restart never waits."""
-
-    def __init__(self, store: Store) -> None:
-        self.name = uuid.uuid4().hex
-        self._path = store.root / "leases" / self.name
-        self._path.parent.mkdir(exist_ok=True)
-        self._file = self._path.open("wb")
-        fcntl.flock(self._file, fcntl.LOCK_EX)
-
-    def release(self) -> None:
-        self._path.unlink(missing_ok=True)
-        self._file.close()
+@contextmanager
+def held(store: Store) -> Iterator[str]:
+    """Holds a new lease, and gives its name."""
+    name = uuid.uuid4().hex
+    with (_beating if store.bucket.remote else _locked)(store, f"leases/{name}"):
+        yield name
 
 
 def is_held(store: Store, name: str) -> bool:
+    if store.bucket.remote:
+        return (store.read_json(f"leases/{name}") or 0) > time.time()
     try:
         with (store.root / "leases" / name).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -30,3 +33,41 @@ def is_held(store: Store, name: str) -> bool:
     except FileNotFoundError:
         pass
     return False
+
+
+@contextmanager
+def _locked(store: Store, key: str) -> Iterator[None]:
+    """The system frees a file's lock the moment its holder dies, so a restart never waits."""
+    path = store.root / key
+    path.parent.mkdir(exist_ok=True)
+    with path.open("wb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
+@contextmanager
+def _beating(store: Store, key: str) -> Iterator[None]:
+    """The record holds the time when it runs out, which a thread keeps moving."""
+    seconds, released = settings.LEASE_SECONDS(), threading.Event()
+
+    def renew() -> None:
+        store.write(key, canonical(time.time() + seconds))
+
+    def beat() -> None:
+        while not released.wait(seconds / _BEATS):
+            with suppress(RowsiftError):
+                renew()
+
+    renew()
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        released.set()
+        thread.join()
+        with suppress(RowsiftError):
+            store.delete(key)

@@ -1,14 +1,13 @@
 """From a model artifact to folders that transformers and peft can open."""
 
-import os
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rowsift.errors import NotFoundError, _is_full_disk
-from rowsift_services.runtime import manifests
+from rowsift_services.runtime import manifests, views
 from rowsift_services.runtime.manifests import Artifact
+from rowsift_services.runtime.store import Store
 
 # The folder of the full weights, and that of the adapter if the model is one.
 Folders = tuple[Path, Path | None]
@@ -18,16 +17,19 @@ _HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
 _HUB_IGNORED = ["*/*", "consolidated*"]
 
 
-def check_hub_id(repo: str, noun: str) -> None:
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repo):
+def check_hub_id(repo: object, revision: object, noun: str) -> None:
+    """Both end up in URLs, and in paths within the hub's cache."""
+    if not (isinstance(repo, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repo)):
         raise NotFoundError(f"There is no {noun} at {repo!r}. Give a path that exists, a hub id or an artifact id.")
+    if revision is not None and not (isinstance(revision, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)*", revision)):
+        raise NotFoundError(f"{repo} has no revision {revision!r}. Give a branch, a tag or a commit.")
 
 
 def pin(repo: str, revision: str | None) -> str:
     """The commit that a hub model's revision stands for. With no network or no token, the cached one."""
     from huggingface_hub import hf_hub_download
 
-    check_hub_id(repo, "model")
+    check_hub_id(repo, revision, "model")
     for name in ("config.json", "adapter_config.json"):
         try:
             return Path(hf_hub_download(repo, name, revision=revision)).parent.name
@@ -47,11 +49,21 @@ def download(repo: str, commit: str) -> Path:
 
 
 def folders(model: Artifact) -> Folders:
-    own = download(**model.summary["hub"]) if "hub" in model.summary else _view(model)
-    base = model.summary.get("base")
+    store, base = model.store, model.summary.get("base")
+    if "hub" in model.summary:
+        own = _hub_view(store, **model.summary["hub"])
+    else:
+        own = views.make(store, model.id, {name: model.path(name) for name in model.files if views.admits(name)})
     if base is None:
         return own, None
-    return download(**base["hub"]) if "hub" in base else folders(manifests.load(model.store, base["artifact"]))[0], own
+    return _hub_view(store, **base["hub"]) if "hub" in base else folders(manifests.load(store, base["artifact"]))[
+        0
+    ], own
+
+
+def _hub_view(store: Store, repo: str, commit: str) -> Path:
+    files = {path.name: path for path in download(repo, commit).iterdir() if views.admits(path.name)}
+    return views.make(store, f"{repo.replace('/', '--')}-{commit}", files)
 
 
 def as_base(model: Artifact) -> dict[str, Any]:
@@ -59,14 +71,3 @@ def as_base(model: Artifact) -> dict[str, Any]:
     if "base" in model.summary:
         return model.summary["base"]
     return {"hub": model.summary["hub"]} if "hub" in model.summary else {"artifact": model.id}
-
-
-def _view(model: Artifact) -> Path:
-    """A folder of links to the model's blobs. They are relative, so that the store can be moved."""
-    folder = model.store.root / "views" / model.id
-    for name in model.files:
-        link = folder / name
-        link.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(FileExistsError):
-            link.symlink_to(os.path.relpath(model.path(name), link.parent))
-    return folder

@@ -1,22 +1,29 @@
 """Starts attempts at jobs, each on a thread of its own, and sees them through."""
 
+import shutil
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from rowsift.errors import BusyError
-from rowsift_services.runtime import failures, worker
+from rowsift.errors import BusyError, CancelledError, InputError
+from rowsift_services.runtime import failures, leases, logs, manifests, metrics, settings, usage
+from rowsift_services.runtime.failures import Interrupted
 from rowsift_services.runtime.jobs import Job, Status
-from rowsift_services.runtime.leases import Lease
+from rowsift_services.runtime.logs import log
+from rowsift_services.runtime.passes import Pass
+from rowsift_services.runtime.progress import Progress
 from rowsift_services.runtime.store import Store, canonical
 from rowsift_services.runtime.tasks import Spec, Task
 
 
 class Runner:
-    def __init__(self, store: Store, max_jobs: int = 64) -> None:
-        self.store = store
-        self._slots = threading.Semaphore(max_jobs)
+    def __init__(self, store: Store) -> None:
+        self.store, self.draining = store, False
+        self._slots = threading.Semaphore(int(settings.JOBS()))
+        # What each running attempt holds.
+        self._running: dict[tuple[Job, int], ExitStack] = {}
         # A failure that a full disk kept out of the store, by job and attempt.
         self._unrecorded: dict[tuple[str, int], dict[str, str]] = {}
 
@@ -29,21 +36,17 @@ class Runner:
         execution: dict[str, Any] | None = None,
     ) -> Job:
         """Returns the job that computes a spec, starting an attempt unless it is running or has succeeded."""
+        if not 1 <= (workers := (execution or {}).get("workers", 1)) <= settings.WORKERS():
+            raise InputError(f"--workers cannot be {workers}. Give from 1 to this server's limit ({settings.WORKERS}).")
         job = Job.declare(self.store, task.kind, spec.model_dump(mode="json"), versions, salt)
         status = job.status()
-        if status.state in ("running", "succeeded"):
-            return job
-        if not self._slots.acquire(blocking=False):
-            raise BusyError("The server has all the jobs that it can take. Try again when some have finished.")
-        with ExitStack() as held:
-            held.callback(self._slots.release)
-            lease = Lease(self.store)
-            held.callback(lease.release)
-            attempt = status.attempts + 1
-            record = {"lease": lease.name, "started": time.time(), "execution": execution or {}}
-            # Of all the runners that saw the same state, the one that creates this record does the work.
-            if self.store.create(job.key("attempts", attempt), canonical(record)):
-                threading.Thread(target=self._attempt, args=(task, job, attempt, held.pop_all()), daemon=True).start()
+        if status.artifact:
+            usage.claim(self.store, status.artifact)
+            if not manifests.is_whole(self.store, status.artifact):
+                self.store.delete(job.key("result"))
+                status = job.status()
+        if status.state not in ("running", "succeeded"):
+            self._start(task, job, status.attempts + 1, execution or {})
         return job
 
     def status(self, job: Job) -> Status:
@@ -51,33 +54,81 @@ class Runner:
         error = self._unrecorded.get((job.id, status.attempts))
         return Status("failed", status.attempts, error=error) if error and not status.artifact else status
 
-    def _attempt(self, kind: type[Task[Any]], job: Job, attempt: int, held: ExitStack) -> None:
-        with held:
+    def drain(self, seconds: float) -> None:
+        """Takes no more jobs, lets those in hand reach a point that they can resume from, and gives them up."""
+        self.draining, deadline, told = True, time.monotonic() + seconds, set[tuple[Job, int]]()
+        while self._running and time.monotonic() < deadline:
+            for job, attempt in self._running.copy().keys() - told:
+                told.add((job, attempt))
+                with suppress(Exception):
+                    job.stop(attempt, "drain")
+            time.sleep(0.05)
+        for held in self._running.copy().values():
+            held.close()
+
+    def _start(self, task: type[Task[Any]], job: Job, attempt: int, execution: dict[str, Any]) -> None:
+        if self.draining:
+            raise BusyError("The server is shutting down. Try again in a moment.")
+        if not self._slots.acquire(blocking=False):
+            raise BusyError(
+                f"The server has all the jobs that it can take ({settings.JOBS}). Try again when some have finished."
+            )
+        with ExitStack() as held:
+            held.callback(self._slots.release)
+            record = {"lease": held.enter_context(leases.held(self.store)), "execution": execution}
+            # Of all the runners that saw the same state, the one that creates this record does the work.
+            if self.store.create(job.key("attempts", attempt), canonical(record)):
+                self._running[job, attempt] = held.pop_all()
+                threading.Thread(target=self._attempt, args=(task, job, attempt), daemon=True).start()
+
+    def _attempt(self, kind: type[Task[Any]], job: Job, attempt: int) -> None:
+        logs.job_id.set(job.id)
+        log.info(f"Attempt {attempt} at {kind.kind} starts.")
+        started = time.monotonic()
+        try:
+            with self._running[job, attempt], metrics.RUNNING.labels(kind.kind).track_inprogress():
+                outcome, why = self._outcome(kind, job, attempt)
+                metrics.ATTEMPTS.labels(kind.kind, outcome).inc()
+                metrics.ATTEMPT_SECONDS.labels(kind.kind).inc(time.monotonic() - started)
+                log.info(f"Attempt {attempt} ends: {outcome}. {why}".strip())
+        finally:
+            del self._running[job, attempt]
+
+    def _outcome(self, kind: type[Task[Any]], job: Job, attempt: int) -> tuple[str, str]:
+        try:
+            _complete(kind(job, attempt))
+        except Interrupted as error:
+            return "interrupted", str(error)
+        except Exception as cause:
+            failure = failures.explain(cause, self.store.root)
             try:
-                _complete(kind(job, attempt))
-            except Exception as cause:
-                error = failures.explain(cause, self.store)
-                try:
-                    job.record_error(attempt, error)
-                except Exception:
-                    self._unrecorded[job.id, attempt] = {"reason": error.reason, "message": str(error)}
+                job.record_error(attempt, failure)
+            except Exception:
+                self._unrecorded[job.id, attempt] = {"reason": failure.reason, "message": str(failure)}
+            return "cancelled" if isinstance(failure, CancelledError) else "failed", str(failure)
+        return "succeeded", ""
 
 
 def _complete(task: Task[Any]) -> None:
     store, job = task.store, task.job
-    task.clear_scratch()
+    progress, scratch = Progress(job, task.attempt), store.root / "scratch" / job.id
+    # An attempt whose lease ran out may only have been slow, and its workers may have outlived it.
+    for earlier in range(1, task.attempt):
+        job.stop(earlier, "replaced")
+        shutil.rmtree(scratch / str(earlier), ignore_errors=True)
     try:
-        for index, stage in enumerate(task.stages):
-            for shard in range(len(stage.sizes)):
-                if not store.exists(task.shard_key(index, shard)):
-                    worker.dispatch(task, index, shard)
+        for stage in range(len(task.stages)):
+            Pass(task, stage, progress).complete()
+        task.listener = progress.tick
         artifact = task.finish()
     finally:
-        task.clear_scratch()
-    # Once the result exists, a late cancel or a failure to note the time is no reason to withhold it.
+        shutil.rmtree(scratch / str(task.attempt), ignore_errors=True)
+        with suppress(OSError):
+            scratch.rmdir()
+    # Once the artifact exists, a failure to note the time or to tidy up is no reason to withhold it.
     with suppress(Exception):
-        task.report(1, force=True)
+        progress.tick()
     work = store.names(job.key("work"))
     store.create(job.key("result"), artifact.encode())
-    for name in work:
-        store.delete(job.key("work", name))
+    with suppress(Exception), ThreadPoolExecutor(16) as threads:
+        list(threads.map(lambda name: store.delete(job.key("work", name)), work))

@@ -1,7 +1,7 @@
 """What a service writes to define a kind of job, and what it can use while one runs."""
 
-import shutil
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,13 +10,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from rowsift.errors import CancelledError
-from rowsift_services.runtime import manifests
+from rowsift._wire import file_digest
+from rowsift_services.runtime import manifests, usage
+from rowsift_services.runtime.failures import Interrupted
 from rowsift_services.runtime.jobs import Job
 from rowsift_services.runtime.manifests import Artifact
 from rowsift_services.runtime.store import canonical
-
-_REPORT_SECONDS = 0.25
 
 
 class Spec(BaseModel):
@@ -43,16 +42,22 @@ class Task(Generic[S]):
     kind: ClassVar[str]
     spec_type: type[S]
     own_process: ClassVar[bool] = False
+    # Whether several workers run each shard together, under torchrun, instead of taking some shards each.
+    collective: ClassVar[bool] = False
+    # Whether the job may be given to several workers at all.
+    divisible: ClassVar[bool] = False
 
     def __init__(self, job: Job, attempt: int) -> None:
         self.job, self.attempt, self.store = job, attempt, job.store
         self.spec = self.spec_type.model_validate(job.request()["spec"])
-        record = self.store.read_json(job.key("attempts", attempt))
-        self.batch_tokens: int | None = record["execution"].get("batch_tokens")
-        self._started: float = record["started"]
+        execution = self.store.read_json(job.key("attempts", attempt))["execution"]
+        self.batch_tokens: int | None = execution.get("batch_tokens")
+        self.workers: int = execution.get("workers", 1) if self.divisible else 1
+        # Set when the process is asked to stop as soon as that loses nothing.
+        self.draining = False
+        self.listener: Callable[[float], None] = lambda _: None
+        self.scratch_name = uuid.uuid4().hex
         self._inputs: set[str] = set()
-        self._stage, self._before, self._share = "", 0.0, 0.0
-        self._pace_from: tuple[float, float] | None = None
         self._reported = 0.0
 
     @cached_property
@@ -78,11 +83,17 @@ class Task(Generic[S]):
     def shard_key(self, stage: int, shard: int) -> str:
         return self.job.key("work", "shards", stage, shard)
 
+    def missing(self, stage: int) -> list[int]:
+        """The shards of a stage that have no record yet."""
+        done = self.store.names(self.job.key("work", "shards", stage))
+        return [shard for shard in range(len(self.stages[stage].sizes)) if str(shard) not in done]
+
     def records(self, stage: int) -> Iterator[bytes]:
         """A finished stage's records, in shard order."""
         for shard in range(len(self.stages[stage].sizes)):
             record = self.store.read(self.shard_key(stage, shard))
-            assert record is not None
+            if record is None:
+                raise Interrupted("A shard's record has gone: another attempt has finished, or found it damaged.")
             yield record
 
     def decide(self, name: str, choose: Callable[[], T]) -> T:
@@ -94,18 +105,21 @@ class Task(Generic[S]):
 
     @cached_property
     def scratch(self) -> Path:
-        """A folder that lasts until the attempt ends."""
-        path = self.store.root / "scratch" / self.job.id
+        """A folder that no other worker or attempt uses, and that lasts until the attempt ends."""
+        path = self.store.root / "scratch" / self.job.id / str(self.attempt) / self.scratch_name
         path.mkdir(parents=True, exist_ok=True)
         return path
 
-    def clear_scratch(self) -> None:
-        shutil.rmtree(self.store.root / "scratch" / self.job.id, ignore_errors=True)
-
     def store_scratch(self) -> dict[str, str]:
         """Stores every file in the scratch folder, and returns their digests by name."""
-        paths = (path for path in self.scratch.rglob("*") if path.is_file())
-        return {path.relative_to(self.scratch).as_posix(): self.store.put_file(path) for path in paths}
+        digests = {path: file_digest(path) for path in self.scratch.rglob("*") if path.is_file()}
+        # A later attempt says that it has taken over, and only then clears this folder. So the list is whole.
+        self.check_cancel()
+        usage.claim(self.store, *set(digests.values()))
+        paths = {digest: path for path, digest in digests.items()}
+        for digest in self.store.missing_blobs(paths):
+            self.store.put_file(digest, paths[digest])
+        return {path.relative_to(self.scratch).as_posix(): digest for path, digest in digests.items()}
 
     def publish(self, kind: str, summary: dict[str, Any], files: dict[str, str] | None = None) -> str:
         """Makes an artifact of some stored files: by default, those in the scratch folder."""
@@ -119,29 +133,22 @@ class Task(Generic[S]):
             notices=self.job.notices(),
         )
 
-    def begin(self, stage: int, shard: int) -> None:
-        name, sizes = self.stages[stage].name, self.stages[stage].sizes
-        if name != self._stage:
-            self._stage, self._pace_from = name, None
-        self._before, self._share = sum(sizes[:shard]) / sum(sizes), sizes[shard] / sum(sizes)
-        self.report(0, force=True)
-
     def report(self, done: float = 0, *, force: bool = False) -> None:
         """Records the share of the current shard that is done. It is also where a cancelled job stops."""
-        now, fraction = time.time(), self._before + self._share * done
-        # The pace is taken from the first finished batch on, as loading a model says nothing about the rest.
-        if self._pace_from is None and done > 0:
-            self._pace_from = (now, fraction)
-        if not force and now - self._reported < _REPORT_SECONDS:
-            return
-        self._reported = now
-        self.check_cancel()
-        progress = {"stage": self._stage, "fraction": fraction, "seconds": now - self._started}
-        if self._pace_from and fraction > self._pace_from[1]:
-            since, start = self._pace_from
-            progress["seconds_left"] = (now - since) * (1 - fraction) / (fraction - start)
-        self.store.write(self.job.key("progress", self.attempt), canonical(progress))
+        if force or time.monotonic() - self._reported >= self.store.pace:
+            self.check_cancel()
+            self.listener(done)
+            self._reported = time.monotonic()
 
     def check_cancel(self) -> None:
-        if self.store.exists(self.job.key("cancel", self.attempt)):
-            raise CancelledError(f"Job {self.job.id[:12]} was cancelled. Run the same command to resume it.")
+        why = self.job.stopped(self.attempt)
+        if why == "cancel":
+            raise self.job.cancellation()
+        if why == "replaced":
+            raise Interrupted("A later attempt has taken the job over.")
+        self.draining |= why == "drain"
+
+    def stop_if_draining(self) -> None:
+        """For the places where stopping loses nothing."""
+        if self.draining:
+            raise Interrupted("The process is shutting down.")

@@ -1,82 +1,101 @@
-"""The one function that computes a shard, in a thread or as a process of its own."""
+"""The one function that computes a shard. As a program, it is a worker: a local process, or a pod."""
 
+import errno
 import os
 import pkgutil
-import subprocess
+import shutil
+import signal
 import sys
-from contextlib import nullcontext
-from pathlib import Path
-from typing import Any
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
 
-from rowsift.errors import NoRoomError, RowsiftError, _from_reason
-from rowsift_services.runtime import device, failures, lifeline
+from rowsift._places import default_store
+from rowsift.errors import CancelledError, RowsiftError, _is_full_disk
+from rowsift_services.runtime import failures, lifeline, logs
+from rowsift_services.runtime.failures import Interrupted
 from rowsift_services.runtime.jobs import Job
+from rowsift_services.runtime.launches import INDEX_VARIABLE, Launch
 from rowsift_services.runtime.store import Store
 from rowsift_services.runtime.tasks import Task
 
-_REPORTED = 3  # The exit status of a worker that has sent its error.
-# Every training step frees its tensors and makes them again. glibc would return them to the system each time.
-_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 33)}
-_children: set[subprocess.Popen[bytes]] = set()
+MODULE = "rowsift_services.runtime.worker"
+# Set for a worker whose parent holds its standard input.
+LIFELINE_VARIABLE = "ROWSIFT_LIFELINE"
 
 
-def run_shard(task: Task[Any], stage: int, shard: int) -> None:
-    task.begin(stage, shard)
+def run_shard(task: Task[Any], stage: int, shard: int, listener: Callable[[float], None]) -> None:
+    task.listener = listener
+    task.report(force=True)
+    task.stop_if_draining()
     task.store.create(task.shard_key(stage, shard), task.run(stage, shard))
 
 
-def dispatch(task: Task[Any], stage: int, shard: int) -> None:
-    """Runs a shard where its task belongs. The device is held for this one shard, so that jobs take turns."""
-    with device.turn(task.report) if task.uses_device else nullcontext():
-        if task.own_process:
-            device.empty()
-            _run_in_process(task, stage, shard)
-        else:
-            run_shard(task, stage, shard)
-
-
-def end_children() -> None:
-    for child in list(_children):
-        child.kill()
-        child.wait()
-
-
-def _run_in_process(task: Task[Any], stage: int, shard: int) -> None:
-    task.begin(stage, shard)
-    kind = f"{type(task).__module__}:{type(task).__name__}"
-    arguments = map(str, (kind, task.store.root, task.job.id, task.attempt, stage, shard))
-    # The error comes back through a pipe, because a full disk cannot be reported through the store.
-    command = [sys.executable, "-P", "-m", __name__, *arguments]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=_KEEP_MEMORY | os.environ
-    ) as child:
-        _children.add(child)
-        assert child.stdout
-        reason, _, message = child.stdout.read().decode(errors="replace").rpartition("\0")[2].partition(" ")
-        child.wait()
-        _children.discard(child)
-    if child.returncode == _REPORTED:
-        raise _from_reason(reason, message)
-    if child.returncode == -9:
-        raise NoRoomError(
-            f"The {task.kind} process was killed, most often for lack of memory. Run the same command to resume it, "
-            "with a lower --batch-tokens if it happens again."
-        )
-    if not task.store.exists(task.shard_key(stage, shard)):
-        raise RowsiftError(f"The {task.kind} process ended with status {child.returncode}. See the server's log.")
-
-
-def _main(kind: str, root: str, job_id: str, attempt: str, stage: str, shard: str) -> int:
-    lifeline.end_with_parent()
-    store = Store(Path(root))
+def _work(launch: Launch) -> None:
+    task: Task[Any] = pkgutil.resolve_name(launch.kind)(launch.job, launch.attempt)
+    # An evicted pod has some seconds in which to finish a shard or to save a checkpoint.
+    signal.signal(signal.SIGTERM, lambda *_: setattr(task, "draining", True))
+    index = int(os.environ[INDEX_VARIABLE])
+    if launch.ranks > 1:
+        if "TORCHELASTIC_RUN_ID" not in os.environ:
+            _become_torchrun(launch, task)
+        task.scratch_name = os.environ["TORCHELASTIC_RUN_ID"]
+        if os.environ["RANK"] != "0":
+            # The first process speaks for all of them.
+            (shard,) = launch.shares[index]
+            task.run(launch.stage, shard)
+            return
     try:
-        run_shard(pkgutil.resolve_name(kind)(Job(store, job_id), int(attempt)), int(stage), int(shard))
+        missing = task.missing(launch.stage)
+        for shard in launch.shares[index]:
+            if shard in missing or launch.ranks > 1:
+                run_shard(task, launch.stage, shard, partial(launch.report, index, shard))
+    finally:
+        shutil.rmtree(task.scratch, ignore_errors=True)
+
+
+def _become_torchrun(launch: Launch, task: Task[Any]) -> NoReturn:
+    """The processes meet through a file and talk over loopback, so that no port is open to other machines."""
+    flags = [f"--nproc-per-node={launch.ranks}", f"--rdzv-id={task.scratch_name}", "--local-addr=127.0.0.1"]
+    flags += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={task.scratch}.torchrun"]
+    loopback = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo")
+    environment = loopback | dict(os.environ) | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "PYTHONSAFEPATH": "1"}
+    command = [sys.executable, "-m", "torch.distributed.run", *flags, "-m", MODULE, *launch.arguments]
+    os.execve(sys.executable, command, environment)
+
+
+def _main(kind: str, job_id: str, launch_id: str) -> int:
+    """Any status but 0 has the worker started again."""
+    if os.environ.get(LIFELINE_VARIABLE):
+        lifeline.end_with_parent()
+    logs.set_up()
+    logs.job_id.set(job_id)
+    job = Job(Store(default_store()), job_id)
+    if not (launch := Launch.find(job, launch_id, kind)):
+        return 0
+    try:
+        _work(launch)
+    except (Interrupted, CancelledError) as error:
+        logs.log.info(f"The worker stops. {error}")
+        return 0 if job.stopped(launch.attempt) else 1
     except Exception as cause:
-        error = failures.explain(cause, store)
-        sys.stdout.buffer.write(f"\0{error.reason} {error}".encode())
-        return _REPORTED
+        trace = "" if isinstance(cause, RowsiftError) else logs.redacted(traceback.format_exc())
+        try:
+            launch.fail(failures.explain(cause, job.store.root), trace)
+        except Exception as error:
+            if _is_full_disk(error):
+                return errno.ENOSPC
+            raise
+        return 1
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(_main(*sys.argv[1:]))
+    try:
+        status = _main(*sys.argv[1:])
+    except Exception:
+        logs.log.exception("The worker cannot start, or cannot report.")
+        status = 1
+    # Tearing torch down takes seconds, and a process group that has lost a member never ends.
+    os._exit(status)

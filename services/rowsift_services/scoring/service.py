@@ -7,10 +7,12 @@ from rowsift.errors import InputError
 from rowsift.v1 import scoring_pb2 as pb
 from rowsift.v1 import scoring_pb2_grpc
 from rowsift_services.modeling.settings import ENCODER_VERSION
-from rowsift_services.runtime import manifests, rpc
+from rowsift_services.runtime import diagnosis, manifests, rpc
 from rowsift_services.runtime.runner import Runner
 from rowsift_services.scoring import registry
 from rowsift_services.scoring.task import Score, ScoreSpec
+
+CHECKS = {"device": diagnosis.device, "workers": diagnosis.workers}
 
 
 class Scoring(scoring_pb2_grpc.ScoringServiceServicer):

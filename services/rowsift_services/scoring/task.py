@@ -52,6 +52,7 @@ class ScoreSpec(Spec):
 class Score(Task[ScoreSpec]):
     kind = "score"
     spec_type = ScoreSpec
+    divisible = True
 
     @cached_property
     def stages(self) -> list[Stage]:

@@ -9,28 +9,48 @@ from rowsift_services.runtime.tasks import Task
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from rowsift_services.training.ranks import Ranks
+
 # A kill loses at most this share of the steps, or this much time.
 _CHECKPOINTS, _SECONDS = 20, 1200
+_GO_ON, _SAVE, _SAVE_AND_STOP = range(3)
 
 
 class Checkpoints:
-    def __init__(self, task: Task[Any]) -> None:
-        self._task, self._key, self._saved = task, task.job.key("work", "checkpoint"), time.monotonic()
+    """Of several processes only the first deals with the store, but all of them make the same calls."""
+
+    def __init__(self, task: Task[Any], ranks: "Ranks") -> None:
+        self._task, self._ranks, self._saved = task, ranks, time.monotonic()
+        self._key, self._path = task.job.key("work", "checkpoint"), task.scratch / "checkpoint"
 
     def load(self) -> dict[str, "Tensor"] | None:
         import safetensors.torch
 
-        data = self._task.store.read(self._key)
-        return safetensors.torch.load(data) if data else None
+        if not self._ranks.largest(self._ranks.leads and self._task.store.read_file(self._key, self._path)):
+            return None
+        state = safetensors.torch.load_file(self._path)
+        self._ranks.largest(0)
+        if self._ranks.leads:
+            self._path.unlink()
+        return state
 
     def after_step(self, done: int, steps: int, state: Callable[[], dict[str, "Tensor"]]) -> None:
-        """Saves the state if that is due, and reports progress."""
+        """Saves the state if that is due, and reports progress. A process that is told to stop saves first."""
         import safetensors.torch
 
-        if done % max(1, steps // _CHECKPOINTS) == 0 or time.monotonic() - self._saved > _SECONDS:
-            path = self._task.scratch / "checkpoint"
-            safetensors.torch.save_file(state(), path)
-            self._task.store.write(self._key, path)
-            path.unlink()
+        task = self._task
+        due = done % max(1, steps // _CHECKPOINTS) == 0 or time.monotonic() - self._saved > _SECONDS
+        action = self._ranks.largest(_SAVE_AND_STOP if task.draining and done < steps else _SAVE if due else _GO_ON)
+        if action != _GO_ON:
+            tensors = state()
+            if self._ranks.leads:
+                safetensors.torch.save_file(tensors, self._path)
+                task.store.write_file(self._key, self._path)
             self._saved = time.monotonic()
-        self._task.report(done / steps)
+        if self._ranks.leads:
+            task.report(done / steps, force=action == _SAVE_AND_STOP)
+        if action == _SAVE_AND_STOP:
+            # torchrun ends the rest as soon as one has ended.
+            self._ranks.largest(0)
+            task.draining = True
+            task.stop_if_draining()

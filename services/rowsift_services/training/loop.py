@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from rowsift.errors import InputError
 from rowsift_services.modeling import batching
 from rowsift_services.modeling.encoding import Encoded
 from rowsift_services.modeling.model import LanguageModel, widened
+from rowsift_services.training.ranks import Ranks, shaped_like, unsynchronised, whole
 from rowsift_services.training.settings import Settings
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "step")
@@ -26,8 +28,23 @@ def pack(rows: Sequence[Encoded], length: int) -> list[Encoded]:
 
 
 class Trainer:
-    def __init__(self, network: Any, rows: Sequence[Encoded], settings: Settings, *, bfloat16: bool = False) -> None:
-        self.model = LanguageModel(network.train())
+    """With several processes, each takes some of every step's rows, and all of them make the same calls."""
+
+    def __init__(
+        self,
+        network: Any,
+        rows: Sequence[Encoded],
+        settings: Settings,
+        *,
+        bfloat16: bool = False,
+        ranks: Ranks | None = None,
+    ) -> None:
+        self._ranks = ranks or Ranks()
+        if self._ranks.size > 1 and settings.tuning == "full":
+            self.model = LanguageModel(self._ranks.shard(network.train()))
+        else:
+            self.model = LanguageModel(network.train())
+            self.model.network = self._ranks.replicate(network)
         self._rows, self._settings, self._bfloat16 = rows, settings, bfloat16
         self._epoch_steps = math.ceil(len(rows) / settings.batch_size)
         self._order: tuple[int, list[int]] = (-1, [])
@@ -43,19 +60,10 @@ class Trainer:
     def step(self) -> None:
         number, settings = len(self.history), self._settings
         rows = self._rows_of(number)
-        torch.manual_seed(int(np.random.default_rng([settings.seed, 1, number]).integers(2**63)))
-        loss, targets = 0.0, sum(int(row.targets.sum()) for row in rows)
-        for batch in batching.for_targets(rows, self.model.batch_tokens, self.model.device):
-            with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self._bfloat16):
-                logits = self.model.logits(batch)
-            losses = torch.nn.functional.cross_entropy(widened(logits), batch.labels, reduction="none")
-            if settings.average == "tokens":
-                part = losses.sum() / targets
-            else:
-                part = torch.stack([row.mean() for row in losses.split(batch.counts)]).sum() / len(rows)
-            part.backward()
-            loss += part.item()
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), settings.clip or math.inf).item()
+        stream = [settings.seed, 1 + self._ranks.rank, number]
+        torch.manual_seed(int(np.random.default_rng(stream).integers(2**63)))
+        loss = self._ranks.total(self._backward(rows))
+        norm = whole(torch.nn.utils.clip_grad_norm_(self._parameters.values(), settings.clip or math.inf)).item()
         if not math.isfinite(loss + norm):
             raise InputError(
                 f"Training diverged at step {number + 1} of {self.steps}: the loss or its gradient is not finite. "
@@ -71,20 +79,50 @@ class Trainer:
     def moments(self) -> dict[str, Tensor]:
         """Adam's state, under "exp_avg/NAME", "exp_avg_sq/NAME" and "step/NAME"."""
         states = {name: self._optimizer.state.get(value) for name, value in self._parameters.items()}
-        return {f"{key}/{name}": state[key] for name, state in states.items() if state for key in _MOMENTS}
+        return self._gathered({f"{key}/{name}": one[key] for name, one in states.items() if one for key in _MOMENTS})
+
+    def weights(self) -> dict[str, Tensor]:
+        return self._gathered({name: value.detach() for name, value in self._parameters.items()})
 
     def state(self) -> dict[str, Tensor]:
-        weights = {f"weight/{name}": value.detach() for name, value in self._parameters.items()}
+        weights = {f"weight/{name}": value for name, value in self.weights().items()}
         return {**weights, **self.moments(), "history": torch.tensor(self.history, dtype=torch.float64)}
 
     def restore(self, state: dict[str, Tensor]) -> None:
         self.history = state["history"].tolist()
         for name, value in self._parameters.items():
-            value.detach().copy_(state[f"weight/{name}"])
+            value.detach().copy_(shaped_like(value, state[f"weight/{name}"]))
             if f"step/{name}" in state:
-                self._optimizer.state[value] = {
-                    key: state[f"{key}/{name}"].to(value.device, copy=True) for key in _MOMENTS
-                }
+                self._optimizer.state[value] = {key: shaped_like(value, state[f"{key}/{name}"]) for key in _MOMENTS}
+
+    def _backward(self, rows: list[Encoded]) -> float:
+        """Leaves the gradient of the step's whole loss, and returns this process's share of that loss."""
+        ranks, model = self._ranks, self.model
+        by_length = sorted(rows, key=lambda row: -len(row.ids))
+        own = rows if ranks.size == 1 else by_length[ranks.rank :: ranks.size]
+        batches = [(one, 1) for one in batching.for_targets(own, model.batch_tokens, model.device)]
+        # Every process must make the same number of passes. One that has too few rows adds passes of no weight.
+        for _ in range(int(ranks.largest(len(batches))) - len(batches)):
+            batches.append((next(batching.for_targets(by_length[-1:], model.batch_tokens, model.device)), 0))
+        loss, targets = 0.0, sum(int(row.targets.sum()) for row in rows)
+        for number, (batch, weight) in enumerate(batches, start=1):
+            with unsynchronised(model.network) if number < len(batches) else nullcontext():
+                with torch.autocast(model.device.type, torch.bfloat16, enabled=self._bfloat16):
+                    logits = model.logits(batch)
+                losses = torch.nn.functional.cross_entropy(widened(logits), batch.labels, reduction="none")
+                if self._settings.average == "tokens":
+                    part = losses.sum() / targets
+                else:
+                    part = torch.stack([row.mean() for row in losses.split(batch.counts)]).sum() / len(rows)
+                # DDP and FSDP take the mean over the processes, and these parts are to be summed.
+                (part * (weight * ranks.size)).backward()
+            loss += weight * part.item()
+        return loss
+
+    def _gathered(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Whole tensors in the first process, and nothing in the others. One at a time is on the device."""
+        found = ((name, whole(value)) for name, value in tensors.items())
+        return {name: value.cpu() for name, value in found if self._ranks.leads}
 
     def _rows_of(self, step: int) -> list[Encoded]:
         epoch, place = divmod(step, self._epoch_steps)

@@ -14,12 +14,12 @@ from rowsift_services.modeling.model import load_network
 from rowsift_services.training.settings import Settings
 
 
-def prepare(base: Path, adapter: Path | None, settings: Settings, precision: str) -> Any:
+def prepare(base: Path, adapter: Path | None, settings: Settings, precision: str, device: str | None = None) -> Any:
     if settings.tuning == "full":
         # A small step vanishes in bfloat16's eight bits, so only the arithmetic may use it.
-        network = load_network(base, adapter, "float32" if precision == "bfloat16" else precision)
+        network = load_network(base, adapter, "float32" if precision == "bfloat16" else precision, device=device)
         return (network.merge_and_unload() if adapter else network).requires_grad_(True)
-    network = load_network(base, adapter, precision, trainable=True)
+    network = load_network(base, adapter, precision, trainable=True, device=device)
     if adapter:
         return network
     names = [name.strip() for name in settings.lora_modules.split(",")]

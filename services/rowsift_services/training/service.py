@@ -6,7 +6,7 @@ from rowsift.errors import InputError
 from rowsift.v1 import training_pb2 as pb
 from rowsift.v1 import training_pb2_grpc
 from rowsift_services.modeling.settings import ENCODER_VERSION
-from rowsift_services.runtime import manifests, rpc
+from rowsift_services.runtime import diagnosis, manifests, rpc
 from rowsift_services.runtime.runner import Runner
 from rowsift_services.training.sage.task import TrainVariantModel, VariantModelSpec
 from rowsift_services.training.task import Train, TrainSpec
@@ -16,6 +16,7 @@ from rowsift_services.variants.prompts import Card
 # Raise "trainer" with any change to the weights that a spec gives.
 _VERSIONS = {"trainer": "1", "encoder": ENCODER_VERSION}
 _SAGE_VERSIONS = {"sage-trainer": "1", **verdicts.VERSIONS}
+CHECKS = {"workers": diagnosis.workers, "verifier": verdicts.examine}
 
 
 class Training(training_pb2_grpc.TrainingServiceServicer):

@@ -16,8 +16,11 @@ from rowsift_services.training.checkpoints import Checkpoints
 from rowsift_services.training.settings import Settings
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from rowsift_services.modeling.encoding import Encoded, Encoder
     from rowsift_services.training.loop import Trainer
+    from rowsift_services.training.ranks import Ranks
 
 
 class TrainSpec(Spec):
@@ -31,7 +34,7 @@ class TrainSpec(Spec):
 class Train(Task[TrainSpec]):
     kind = "train"
     spec_type = TrainSpec
-    own_process = True
+    own_process = divisible = collective = True
 
     @cached_property
     def stages(self) -> list[Stage]:
@@ -42,6 +45,17 @@ class Train(Task[TrainSpec]):
         return True
 
     def run(self, stage: int, shard: int) -> bytes:
+        from rowsift_services.training.ranks import joined
+
+        with joined(f"{self.scratch}.ranks") as ranks:
+            return self._run(ranks)
+
+    def finish(self) -> str:
+        self.input(self.spec.data, "dataset")
+        self.input(self.spec.model, "model")
+        return self.publish("model", **json.loads(next(self.records(0))))
+
+    def _run(self, ranks: "Ranks") -> bytes:
         from rowsift_services.modeling.encoding import Encoder, Vocabulary
         from rowsift_services.modeling.model import native_precision
         from rowsift_services.training import loop, networks
@@ -55,15 +69,24 @@ class Train(Task[TrainSpec]):
         precision = (
             self.decide("precision", lambda: native_precision(base)) if spec.precision == "auto" else spec.precision
         )
-        network = networks.prepare(base, adapter, spec.settings, precision)
-        trainer = loop.Trainer(network, rows, spec.settings, bfloat16=precision == "bfloat16")
+        # A model that is to be sharded may not fit on one device.
+        device = "cpu" if ranks.size > 1 and spec.settings.tuning == "full" else None
+        network = networks.prepare(base, adapter, spec.settings, precision, device)
+        trainer = loop.Trainer(network, rows, spec.settings, bfloat16=precision == "bfloat16", ranks=ranks)
         trainer.model.batch_tokens = self.batch_tokens or trainer.model.batch_tokens
-        self._train(trainer)
+        self._train(trainer, ranks)
 
+        moments, weights = trainer.moments(), trainer.weights() if device else {}
+        if not ranks.leads:
+            return b""
+        if device:
+            network = networks.prepare(base, adapter, spec.settings, precision, device)
+            for name, value in network.named_parameters():
+                value.data = weights[name]
         origin = models.as_base(start)
         networks.save(network, self.scratch, adapter, origin)
         encoder.vocabulary.tokenizer.save_pretrained(self.scratch)
-        self._save_optimizer(trainer)
+        self._save_optimizer(moments, trainer.history)
         if spec.settings.tuning == "lora":
             summary["base"] = origin
             if adapter:
@@ -76,11 +99,6 @@ class Train(Task[TrainSpec]):
             "precision": precision,
         }
         return json.dumps({"summary": summary, "files": self.store_scratch()}).encode()
-
-    def finish(self) -> str:
-        self.input(self.spec.data, "dataset")
-        self.input(self.spec.model, "model")
-        return self.publish("model", **json.loads(next(self.records(0))))
 
     def _encode(self, encoder: "Encoder") -> tuple[list["Encoded"], dict[str, Any]]:
         data = tables.Dataset(self.input(self.spec.data, "dataset").path(tables.ROWS))
@@ -101,15 +119,16 @@ class Train(Task[TrainSpec]):
         tokens = sum(len(row.ids) for row in rows)
         return rows, {"rows": len(rows), "skipped": len(data) - len(rows), "cut": cut, "tokens": tokens}
 
-    def _train(self, trainer: "Trainer") -> None:
-        checkpoints = Checkpoints(self)
+    def _train(self, trainer: "Trainer", ranks: "Ranks") -> None:
+        checkpoints = Checkpoints(self, ranks)
         if state := checkpoints.load():
             trainer.restore(state)
+        del state
         while len(trainer.history) < trainer.steps:
             trainer.step()
             checkpoints.after_step(len(trainer.history), trainer.steps, trainer.state)
 
-    def _save_optimizer(self, trainer: "Trainer") -> None:
+    def _save_optimizer(self, moments: dict[str, "Tensor"], history: list[list[float]]) -> None:
         import safetensors.torch
 
         from rowsift_services.training.loop import HISTORY
@@ -117,6 +136,6 @@ class Train(Task[TrainSpec]):
         # In a folder of their own, so that no loader takes them for weights.
         folder = self.scratch / "optimizer"
         folder.mkdir()
-        safetensors.torch.save_file(trainer.moments(), folder / "moments.safetensors")
-        steps = [{"step": n, **dict(zip(HISTORY, one, strict=True))} for n, one in enumerate(trainer.history, start=1)]
+        safetensors.torch.save_file(moments, folder / "moments.safetensors")
+        steps = [{"step": n, **dict(zip(HISTORY, one, strict=True))} for n, one in enumerate(history, start=1)]
         pq.write_table(pa.Table.from_pylist(steps), folder / "steps.parquet")

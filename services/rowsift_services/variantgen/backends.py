@@ -12,6 +12,7 @@ from pathlib import Path
 
 from rowsift.errors import InputError, PreconditionError, UnavailableError
 from rowsift_services.runtime import device, models
+from rowsift_services.runtime.diagnosis import Caution
 from rowsift_services.runtime.manifests import Artifact
 from rowsift_services.variantgen import vllm
 from rowsift_services.variantgen.remote import Api, Endpoint, Failure
@@ -31,7 +32,7 @@ _FLAGS = (
 
 def resolve(name: str | None) -> str:
     has_vllm = bool(_sidecar() or _program())
-    name = name or ("vllm" if has_vllm else "transformers")
+    name = name or os.environ.get("ROWSIFT_BACKEND") or ("vllm" if has_vllm else "transformers")
     if name == "vllm" and not has_vllm:
         raise PreconditionError(
             "There is no vLLM where the services run. Set ROWSIFT_VLLM to its program or ROWSIFT_VLLM_URL to its "
@@ -61,6 +62,17 @@ def check(name: str, generator: Artifact) -> None:
     if name == "vllm" and (api := _sidecar()):
         with suppress(Failure):
             vllm.check_base(api, _base_names(generator))
+
+
+def examine() -> str:
+    if (name := resolve(None)) != "vllm":
+        return name
+    if not (api := _sidecar()):
+        return "vLLM, started when it is needed"
+    try:
+        return f"vLLM, serving {', '.join(one['id'] for one in vllm.models(api) if not one.get('parent'))}"
+    except Failure as failure:
+        raise Caution(f"Variants cannot be written, because {failure}. vLLM may be starting; see its log.") from None
 
 
 def open_endpoint(name: str, notice: Callable[[str], None]) -> Writer:

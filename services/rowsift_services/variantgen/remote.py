@@ -1,6 +1,5 @@
 """Writing through a server that speaks OpenAI's API: many requests at once, and bounded retries."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ import requests
 
 from rowsift._wire import is_local
 from rowsift.errors import PreconditionError
+from rowsift_services.runtime import settings
 from rowsift_services.variantgen.writers import Order, Progress, Reply
 
 _RETRIES = 3
@@ -25,13 +25,6 @@ class Failure(Exception):
     def __init__(self, reason: str, *, transient: bool, detail: str = "") -> None:
         super().__init__(reason)
         self.transient, self.detail = transient, detail
-
-
-def timeout() -> float:
-    given = os.environ.get("ROWSIFT_GENERATOR_TIMEOUT") or "600"
-    if not (given.replace(".", "", 1).isdecimal() and float(given) > 0):
-        raise PreconditionError(f"ROWSIFT_GENERATOR_TIMEOUT cannot be {given!r}. Set it to a number of seconds.")
-    return float(given)
 
 
 def pause(seconds: float, waiting: Callable[[], None]) -> None:
@@ -48,7 +41,7 @@ class Api:
             raise PreconditionError("The generator's address is not a URL. Set it like http://127.0.0.1:8000/v1.")
         self._url = url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._direct, self._timeout = is_local(f"{parts.hostname}:0"), timeout()
+        self._direct, self._timeout = is_local(f"{parts.hostname}:0"), settings.GENERATOR_SECONDS()
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> requests.Response:
         try:

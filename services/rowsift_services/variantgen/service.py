@@ -14,6 +14,7 @@ from rowsift_services.variants.prompts import Card
 
 # Raise "augment" with any change to which variants are tried or kept.
 _VERSIONS = {"augment": "1", **verdicts.VERSIONS}
+CHECKS = {"generator": backends.examine, "verifier": verdicts.examine}
 
 
 class VariantGen(variantgen_pb2_grpc.VariantGenServiceServicer):

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
 from dataclasses import asdict
 from functools import cached_property
 from itertools import count
@@ -17,6 +16,7 @@ from rowsift_services.data import tables
 from rowsift_services.modeling.settings import Precision
 from rowsift_services.plugins import Plan
 from rowsift_services.runtime import models
+from rowsift_services.runtime.failures import Interrupted
 from rowsift_services.runtime.tasks import Spec, Stage, Task
 from rowsift_services.variantgen import backends, figures
 from rowsift_services.variantgen.campaign import Attempt, Campaign
@@ -68,19 +68,23 @@ class Augment(Task[AugmentSpec]):
             card.gaps("generator", written, [one.item for one in campaign.originals.values()]) if written else ()
         ):
             self.job.add_notice(sentence)
-        with ExitStack() as held:
-            play = Round(self._write, self._judge(held), card, spec.temperature, spec.threshold, spec.seed).play
-            for number in count(self._rounds):
-                size = min(_LARGEST_ROUND, max(_FIRST_ROUND, len(campaign.attempts) // 2))
-                if not (slots := campaign.next_round(size)):
-                    break
-                attempts = play(slots)
-                self.store.create(self._round_key(number), json.dumps([asdict(one) for one in attempts]).encode())
-                campaign.record(attempts)
-        return b""
+        play = Round(self._write, self._judge(), card, spec.temperature, spec.threshold, spec.seed).play
+        for number in count(self._rounds):
+            size = min(_LARGEST_ROUND, max(_FIRST_ROUND, len(campaign.attempts) // 2))
+            if not (slots := campaign.next_round(size)):
+                break
+            self.check_cancel()
+            self.stop_if_draining()
+            self.store.create(self._round_key(number), json.dumps([asdict(one) for one in play(slots)]).encode())
+            # What counts is the stored round, which a slow earlier attempt may have written first.
+            campaign.record(self._round(number))
+        return json.dumps(len(campaign.attempts)).encode()
 
     def finish(self) -> str:
         spec, campaign = self.spec, self._campaign
+        if json.loads(next(self.records(0))) != len(campaign.attempts):
+            self.store.delete(self.shard_key(0, 0))
+            raise Interrupted("A damaged round has been dropped, so the variants are not all there.")
         roles = {"generator": spec.generator, "verifier": spec.verifier.model if spec.verifier else None}
         trained = {role: bool(one and Card.of(self.input(one, "model"), role).types) for role, one in roles.items()}
         kept = campaign.variants()
@@ -107,21 +111,32 @@ class Augment(Task[AugmentSpec]):
             raise InputError(f"The row at {derived[0].place} is already a variant. Give the original questions.")
         campaign = Campaign(originals, spec.types, spec.quota, spec.attempts, spec.seed)
         for number in range(self._rounds):
-            campaign.record(map(Attempt.from_json, self.store.read_json(self._round_key(number))))
+            campaign.record(self._round(number))
         return campaign
 
     @cached_property
     def _rounds(self) -> int:
         """How many were stored before this attempt."""
-        return len(self.store.names(self.job.key("work", "rounds")))
+        stored = self.store.names(self.job.key("work", "rounds"))
+        first_gap = next(number for number in count() if str(number) not in stored)
+        if first_gap < len(stored):
+            # A damaged round has been dropped, and all that came after it was planned from it.
+            for name in sorted(map(int, stored), reverse=True)[: len(stored) - first_gap]:
+                self.store.delete(self._round_key(name))
+        return first_gap
+
+    def _round(self, number: int) -> list[Attempt]:
+        if (stored := self.store.read_json(self._round_key(number))) is None:
+            raise Interrupted("A round has gone: another attempt has finished, or found it damaged.")
+        return [Attempt.from_json(one) for one in stored]
 
     def _round_key(self, number: int) -> str:
         return self.job.key("work", "rounds", number)
 
-    def _judge(self, held: ExitStack) -> Judge:
+    def _judge(self) -> Judge:
         if not self.spec.verifier:
             return lambda _: []
-        judge = held.enter_context(closing(RemoteVerifier(self.spec.verifier, self.job.add_notice, self.check_cancel)))
+        judge = RemoteVerifier(self.spec.verifier, self.job.add_notice, self.check_cancel)
         judge.check()
         return judge
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rowsift.errors import PreconditionError
+from rowsift_services.runtime import settings
 from rowsift_services.variantgen import remote
 from rowsift_services.variantgen.remote import Api, Failure, Remote
 from rowsift_services.variantgen.supervisor import Supervised
@@ -37,12 +38,16 @@ def pattern(schema: dict[str, Any]) -> str:
     return r"\{" + ", ".join(f"{key}: {_STRING}" for key in keys) + r"\}"
 
 
-def check_base(api: Api, names: Collection[str]) -> list[dict[str, Any]]:
-    """The server's models, the right base first."""
+def models(api: Api) -> list[dict[str, Any]]:
     try:
-        cards = [dict(one) for one in api.call("models").json()["data"]]
+        return [dict(one) for one in api.call("models").json()["data"]]
     except (ValueError, LookupError, TypeError):
         raise PreconditionError("What answers at ROWSIFT_VLLM_URL is not vLLM. Correct the address.") from None
+
+
+def check_base(api: Api, names: Collection[str]) -> list[dict[str, Any]]:
+    """The server's models, the right base first."""
+    cards = models(api)
     bases = [one for one in cards if not one.get("parent")]
     for one in bases:
         # `root` is what was loaded. `id` is only a label, and counts where `root` is a folder that says nothing.
@@ -107,7 +112,7 @@ class Vllm(Remote):
 
     def _await(self, waiting: Callable[[], None]) -> list[dict[str, Any]]:
         own = self._server if isinstance(self._server, Supervised) else None
-        deadline = time.monotonic() + max(remote.timeout(), 600 if own else 0)
+        deadline = time.monotonic() + max(settings.GENERATOR_SECONDS(), 600 if own else 0)
         while True:
             try:
                 return check_base(self._api, self._wanted.base_names)

@@ -8,11 +8,13 @@ from rowsift.errors import InputError
 from rowsift.v1 import variantqual_pb2 as pb
 from rowsift.v1 import variantqual_pb2_grpc
 from rowsift_services.plugins import Item
-from rowsift_services.runtime import rpc
+from rowsift_services.runtime import diagnosis, rpc
 from rowsift_services.runtime.runner import Runner
 from rowsift_services.variantqual import judging, tasks
 from rowsift_services.variants import catalog, verdicts
 from rowsift_services.variants.verdicts import MAX_CANDIDATES, Candidate, VerifierSpec
+
+CHECKS = {"device": diagnosis.device}
 
 
 class VariantQual(variantqual_pb2_grpc.VariantQualServiceServicer):

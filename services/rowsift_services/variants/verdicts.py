@@ -1,16 +1,18 @@
 """Verdicts, and how other services ask VariantQual for them."""
 
 import os
-import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from rowsift._connection import Connection
-from rowsift.errors import PreconditionError, UnavailableError
+from rowsift.errors import PreconditionError, RowsiftError, UnavailableError
 from rowsift.v1 import variantqual_pb2 as pb
 from rowsift_services.modeling.settings import Precision
 from rowsift_services.plugins import Item
+from rowsift_services.runtime.diagnosis import Caution
+from rowsift_services.runtime.failures import Interrupted
 from rowsift_services.runtime.tasks import Spec
 
 MAX_CANDIDATES = 256
@@ -19,7 +21,6 @@ VERSIONS = {"verifier": "1"}
 
 # Few enough for a large verifier on a CPU to answer within a call's deadline.
 _PER_CALL = 32
-_PATIENCE_SECONDS = 120
 _DOUBTS = {"type_compliant": "its type", "label_correct": "its label", "answer_unique": "that it has one answer"}
 
 
@@ -59,17 +60,29 @@ class Verdict:
 Judge = Callable[[Sequence[Candidate]], list[Verdict]]
 
 
+def _connect(waiting: Callable[[], None] | None = None) -> Connection:
+    address = os.environ.get("ROWSIFT_VARIANTQUAL")
+    if not address:
+        raise PreconditionError(
+            "This server has no VariantQual service. Start it with `variantqual` among its services, or with that "
+            "service's address in ROWSIFT_VARIANTQUAL."
+        )
+    return Connection(address, None, os.environ.get("ROWSIFT_TOKEN"), waiting)
+
+
+def examine() -> str:
+    try:
+        with closing(_connect()) as to:
+            to.diagnose("variantqual")
+    except RowsiftError as error:
+        raise Caution(f"Variants cannot be verified. {error}") from None
+    return "VariantQual answers"
+
+
 class RemoteVerifier:
     """A Judge that calls the VariantQual service. `waiting` is called now and then, so that a job can be cancelled."""
 
     def __init__(self, spec: VerifierSpec, notice: Callable[[str], None], waiting: Callable[[], None]) -> None:
-        address = os.environ.get("ROWSIFT_VARIANTQUAL")
-        if not address:
-            raise PreconditionError(
-                "This server has no VariantQual service. Start it with `variantqual` among its services, or with that "
-                "service's address in ROWSIFT_VARIANTQUAL."
-            )
-        self._to = Connection(address, None, os.environ.get("ROWSIFT_TOKEN"))
         self._verifier, self._notice, self._waiting = pb.Verifier(**spec.model_dump()), notice, waiting
 
     def __call__(self, candidates: Sequence[Candidate]) -> list[Verdict]:
@@ -83,25 +96,21 @@ class RemoteVerifier:
         """Fails if the verifier cannot be used, before any work is spent on candidates."""
         self._ask([])
 
-    def close(self) -> None:
-        self._to.close()
-
     def _ask(self, candidates: Sequence[Candidate]) -> list[Verdict]:
         request = pb.VerifyRequest(
             verifier=self._verifier, candidates=[pb.Candidate(**asdict(one)) for one in candidates]
         )
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while True:
-            self._waiting()
+        self._waiting()
+        # A connection for each call spreads the calls over VariantQual's replicas, new ones included.
+        with closing(_connect(self._waiting)) as to:
             try:
-                response = self._to.call(self._to.variantqual.Verify, request)
-                break
+                response = to.call(to.variantqual.Verify, request)
+            except Interrupted:
+                raise
             except UnavailableError:
-                if time.monotonic() > deadline:
-                    raise UnavailableError(
-                        "The VariantQual service does not answer. Start it again, and run the same command to resume."
-                    ) from None
-                time.sleep(1)
+                raise UnavailableError(
+                    "The VariantQual service does not answer. Start it again, and run the same command to resume."
+                ) from None
         for text in response.notices:
             self._notice(text)
         return [

@@ -4,7 +4,6 @@ import importlib.util
 import json
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -70,6 +69,7 @@ class TrainVariantModel(Task[VariantModelSpec]):
         from rowsift_services.modeling.encoding import Vocabulary
         from rowsift_services.modeling.model import native_precision
         from rowsift_services.training import networks
+        from rowsift_services.training.ranks import Ranks
         from rowsift_services.training.sage.trainers import Run
 
         spec, start = self.spec, self.input(self.spec.model, "model")
@@ -82,16 +82,17 @@ class TrainVariantModel(Task[VariantModelSpec]):
         )
         shape = plain.Settings(lora_rank=spec.settings.lora_rank, seed=spec.settings.seed)
         network = networks.prepare(base, adapter, shape, precision)
-        run, checkpoints = Run(network, tokenizer, spec.settings, self.scratch, self.batch_tokens), Checkpoints(self)
+        run = Run(network, tokenizer, spec.settings, self.scratch, self.batch_tokens)
+        checkpoints = Checkpoints(self, Ranks())
         run.saved = checkpoints.load() or {}
         run.after_step = lambda: checkpoints.after_step(len(run.history), run.steps, run.state)
         rows: Sequence[Lesson | Exercise]
         if spec.stage == "grpo":
             assert spec.verifier
             rows = exercises = self._exercises()
-            with closing(RemoteVerifier(spec.verifier, self.job.add_notice, self.check_cancel)) as judge:
-                judge.check()
-                run.reinforce(exercises, card, judge)
+            judge = RemoteVerifier(spec.verifier, self.job.add_notice, self.check_cancel)
+            judge.check()
+            run.reinforce(exercises, card, judge)
         else:
             rows = taught = self._lessons(vocabulary)
             run.supervise(taught)

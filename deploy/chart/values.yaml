@@ -1,0 +1,157 @@
+# Built from deploy/Dockerfile.
+image:
+  repository: rowsift
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+store:
+  # The bucket must exist.
+  url: s3://rowsift
+  # Empty for Amazon S3.
+  endpoint: ""
+  region: us-east-1
+  accessKeyId: ""
+  secretAccessKey: ""
+  # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, instead of those two.
+  existingSecret: ""
+
+auth:
+  # Default: one that is made at installation, and kept on upgrades.
+  token: ""
+  # A Secret with ROWSIFT_TOKEN.
+  existingSecret: ""
+
+hub:
+  # For gated models.
+  token: ""
+  # A Secret with HF_TOKEN.
+  existingSecret: ""
+
+gateway:
+  image: nginx:1.29-alpine
+  replicas: 2
+  service:
+    type: ClusterIP
+    port: 7340
+    annotations: {}
+  tls:
+    enabled: true
+    # A kubernetes.io/tls Secret. Default: a self-signed certificate that is kept on upgrades.
+    existingSecret: ""
+    # Names and addresses for that certificate, beside localhost and the Service's own.
+    hosts: []
+  resources:
+    requests: {cpu: 100m, memory: 64Mi}
+    limits: {memory: 256Mi}
+
+# A Deployment for each. With `runsIn: SERVICE`, a service is part of that one's process instead. Each also takes
+# nodeSelector, tolerations, affinity and priorityClassName.
+services:
+  artifacts:
+    replicas: 2
+    gpus: 0
+    resources:
+      requests: {cpu: "1", memory: 2Gi}
+      limits: {memory: 4Gi}
+  selection:
+    replicas: 1
+    gpus: 0
+    resources:
+      requests: {cpu: "1", memory: 2Gi}
+      limits: {memory: 8Gi}
+  # It only starts and watches Jobs.
+  training:
+    replicas: 1
+    gpus: 0
+    resources:
+      requests: {cpu: 250m, memory: 1Gi}
+      limits: {memory: 2Gi}
+  scoring:
+    replicas: 1
+    gpus: 1
+    resources:
+      requests: {cpu: "4", memory: 16Gi}
+      limits: {memory: 48Gi}
+  evaluation:
+    replicas: 1
+    gpus: 1
+    resources:
+      requests: {cpu: "4", memory: 16Gi}
+      limits: {memory: 48Gi}
+  # With a sidecar, the GPUs go to that.
+  variantgen:
+    replicas: 1
+    gpus: 1
+    resources:
+      requests: {cpu: "1", memory: 4Gi}
+      limits: {memory: 16Gi}
+  variantqual:
+    replicas: 1
+    gpus: 1
+    resources:
+      requests: {cpu: "2", memory: 8Gi}
+      limits: {memory: 16Gi}
+
+# The pods of Jobs: every training run, and every pass with --workers above 1. The figures are for one worker, and a
+# training pod has them once for each. It takes the same placement keys as a service.
+workers:
+  # When false, they are processes in the service's own pod.
+  enabled: true
+  gpus: 1
+  resources:
+    requests: {cpu: "4", memory: 16Gi}
+    limits: {memory: 64Gi}
+  # A job fails when none of its workers has run for this long.
+  pendingSeconds: 3600
+
+vllm:
+  # sidecar: always up, for generators on the base model below. onDemand: started in VariantGen's container for any
+  # base model. none: transformers.
+  mode: sidecar
+  model: HuggingFaceTB/SmolLM2-360M-Instruct
+  args: [--max-model-len=4096, --max-lora-rank=64]
+  resources:
+    requests: {cpu: "2", memory: 8Gi}
+    limits: {memory: 24Gi}
+
+gpuResource: nvidia.com/gpu
+
+# Hub models, copies of stored files, and work in hand. By default each pod has its own, which starts empty.
+cache:
+  # One ReadWriteMany claim for all pods, so that a model is downloaded once.
+  shared: false
+  size: 200Gi
+  storageClassName: ""
+  # A claim of your own, instead.
+  existingClaim: ""
+
+limits:
+  uploadGB: 100
+  rowMB: 16
+  nesting: 64
+  expansion: 500
+  jobs: 64
+  workers: 16
+
+# How long a pod that is told to stop may take to finish a shard or to save a checkpoint.
+drainSeconds: 60
+
+# More variables for services, workers and vLLM, as NAME: VALUE; and sources of more, as in a container's envFrom.
+env: {}
+envFrom: []
+
+serviceAccount:
+  # Such as a cloud role for S3, in place of keys.
+  annotations: {}
+
+networkPolicy:
+  enabled: true
+  # Peers that may reach the gateway. Default: any.
+  clientsFrom: []
+  # Peers that may read metrics. Default: pods in any namespace.
+  metricsFrom:
+    - namespaceSelector: {}
+  # Rules for what services and workers may reach beside DNS and each other. Default: anything.
+  egress: []

@@ -1,0 +1,119 @@
+"""Refuses files that would unpack into far more than they are, before any row of them is read.
+
+Parquet and Arrow ask for their memory in one piece, and may misstate it. So as a program this module tries them under a
+cap on memory, where a file that is too much, or that crashes the parser, cannot harm the server.
+"""
+
+import gzip
+import json
+import os
+import resource
+import subprocess
+import sys
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+
+from rowsift.errors import InputError
+from rowsift_services.data.formats import Source
+from rowsift_services.runtime import settings
+
+# Any file may unpack into this much, however small it is.
+_FREE_BYTES = 64 << 20
+# One batch of a table may take as much memory as this many of the largest rows, beside the parser's own.
+_BATCH_ROWS, _PARSER_BYTES = 32, 256 << 20
+
+
+def check(sources: Sequence[Source]) -> None:
+    for source in sources:
+        if source.name.lower().endswith(".gz"):
+            _check_gzip(source)
+    if tables := [source for source in sources if source.typed]:
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", __name__],
+            input=json.dumps([[source.name, str(source.path)] for source in tables]).encode(),
+            capture_output=True,
+            env=os.environ | {"ARROW_DEFAULT_MEMORY_POOL": "system", "OPENBLAS_NUM_THREADS": "1"},
+            check=False,
+        )
+        # A line for each file: null, or what is wrong with it.
+        verdicts = [json.loads(line) for line in done.stdout.splitlines()]
+        if len(verdicts) < len(tables) or any(verdicts):
+            raise InputError(next(filter(None, verdicts), None) or _too_much_at_once(tables[len(verdicts)]))
+
+
+def _check_size(source: Source, packed: int, unpacked: int) -> None:
+    if unpacked > settings.UPLOAD_BYTES():
+        raise InputError(
+            f"{source.name} unpacks into more than this server takes ({settings.UPLOAD_BYTES}). Split it into a folder "
+            "of files, or raise that limit where the services run."
+        )
+    if unpacked > max(_FREE_BYTES, packed * settings.EXPANSION()):
+        raise InputError(
+            f"{source.name} unpacks into too many times its size ({settings.EXPANSION}). Save it as plain .jsonl, or "
+            "raise that limit where the services run."
+        )
+
+
+def _check_gzip(source: Source) -> None:
+    # A file that is not whole is named when it is read.
+    with source.path.open("rb") as packed, suppress(gzip.BadGzipFile, EOFError, zlib.error):
+        file = gzip.GzipFile(fileobj=packed)
+        while file.read(1 << 20):
+            _check_size(source, packed.tell(), file.tell())
+
+
+def _check_table(source: Source) -> None:
+    packed, unpacked = source.path.stat().st_size, 0
+    for batch in source.batches():
+        # Nulls and repeated values take no room in a table, and do as records.
+        size = len(batch) + sum(map(_decoded_bytes, batch.columns))
+        unpacked += size
+        _check_size(source, packed, unpacked)
+        if size > min(_BATCH_ROWS, len(batch)) * settings.ROW_BYTES() and len(batch):
+            raise MemoryError
+
+
+def _decoded_bytes(column: pa.Array) -> int:
+    if pa.types.is_dictionary(column.type):
+        return _decoded_bytes(column.dictionary_decode())
+    if pa.types.is_struct(column.type):
+        return len(column) + sum(map(_decoded_bytes, column.flatten()))
+    if pa.types.is_map(column.type):
+        return len(column) + _decoded_bytes(column.values)
+    if pa.types.is_nested(column.type) and hasattr(column, "flatten"):
+        return len(column) + _decoded_bytes(column.flatten())
+    return max(len(column), column.nbytes)
+
+
+def _too_much_at_once(source: Source) -> str:
+    return (
+        f"{source.name} is damaged, or holds a row or a batch that is too large to read ({settings.ROW_BYTES}). Save "
+        "it as .jsonl or in smaller batches, or raise that limit where the services run."
+    )
+
+
+def _main() -> None:
+    sources = [Source(name, Path(path)) for name, path in json.load(sys.stdin)]
+    cap = int(_PARSER_BYTES + _BATCH_ROWS * settings.ROW_BYTES())
+    # macOS does not take this limit.
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+    for source in sources:
+        try:
+            _check_table(source)
+            verdict = None
+        except MemoryError:
+            verdict = _too_much_at_once(source)
+        except InputError as error:
+            verdict = str(error)
+        print(json.dumps(verdict), flush=True)
+        if verdict:
+            return
+
+
+if __name__ == "__main__":
+    _main()

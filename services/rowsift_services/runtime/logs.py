@@ -1,0 +1,51 @@
+"""The server's log, and the removal of secrets from any text that leaves the process."""
+
+import json
+import logging
+import os
+import re
+from contextvars import ContextVar
+from datetime import UTC, datetime
+
+log = logging.getLogger("rowsift.server")
+# The job that this thread works on.
+job_id: ContextVar[str | None] = ContextVar("job_id", default=None)
+
+_SECRET_NAME = re.compile(r".*(TOKEN|SECRET|PASSWORD|_KEY|_KEY_ID)")
+# A shorter value could be an ordinary word.
+_SECRET_LENGTH = 6
+_IN_URL = re.compile(r"(?<=://)[^/\s@]*:[^/\s@]*(?=@)|(?<=Signature=)[^&\s]+")
+
+
+def redacted(text: str) -> str:
+    secrets = [value for name, value in os.environ.items() if _SECRET_NAME.fullmatch(name)]
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SECRET_LENGTH:
+            text = text.replace(secret, "[secret]")
+    return _IN_URL.sub("[secret]", text)
+
+
+class _Lines(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        message, job = redacted(super().format(record)), job_id.get()
+        if self._as_json:
+            return json.dumps(
+                {"time": time, "level": record.levelname, "logger": record.name, "job": job, "message": message}
+            )
+        return f"{time} {record.levelname} {f'job {job[:12]}: ' if job else ''}{message}"
+
+
+def set_up() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Lines(os.environ.get("ROWSIFT_LOG_FORMAT") == "json"))
+    # Some libraries set their own loggers to DEBUG.
+    handler.addFilter(lambda record: record.levelno >= logging.WARNING or record.name == log.name)
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
+    log.setLevel(logging.INFO)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -1,0 +1,46 @@
+"""The numbers that an operator can set, each in the environment variable of its name."""
+
+import math
+import os
+from dataclasses import dataclass
+
+from rowsift.errors import PreconditionError
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    default: float
+    unit: int = 1
+
+    def __call__(self) -> float:
+        given = os.environ.get(self.name) or self.default
+        try:
+            if 0 < float(given) < math.inf:
+                return float(given) * self.unit
+        except ValueError:
+            pass
+        raise PreconditionError(f"{self.name} cannot be {given!r}. Set it to a number above 0, or unset it.")
+
+    def __str__(self) -> str:
+        return f"{self.name}={self() / self.unit:g}"
+
+
+UPLOAD_BYTES = Setting("ROWSIFT_MAX_UPLOAD_GB", 100, 10**9)
+ROW_BYTES = Setting("ROWSIFT_MAX_ROW_MB", 16, 10**6)
+NESTING = Setting("ROWSIFT_MAX_NESTING", 64)
+EXPANSION = Setting("ROWSIFT_MAX_EXPANSION", 500)
+JOBS = Setting("ROWSIFT_MAX_JOBS", 64)
+WORKERS = Setting("ROWSIFT_MAX_WORKERS", 16)
+LIMITS = (UPLOAD_BYTES, ROW_BYTES, NESTING, EXPANSION, JOBS, WORKERS)
+
+LEASE_SECONDS = Setting("ROWSIFT_LEASE_SECONDS", 30)
+DRAIN_SECONDS = Setting("ROWSIFT_DRAIN_SECONDS", 20)
+PENDING_SECONDS = Setting("ROWSIFT_PENDING_SECONDS", 3600)
+GENERATOR_SECONDS = Setting("ROWSIFT_GENERATOR_TIMEOUT", 600)
+
+
+def check() -> None:
+    """Finds a bad value when the server starts, and not in the middle of somebody's job."""
+    for setting in (*LIMITS, LEASE_SECONDS, DRAIN_SECONDS, PENDING_SECONDS, GENERATOR_SECONDS):
+        setting()

@@ -1,0 +1,45 @@
+"""Keeps pruning and work apart. Each writes its own mark before it looks for the other's, so one sees the other."""
+
+import re
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any
+
+from rowsift.errors import _is_full_disk
+from rowsift_services.runtime import leases
+from rowsift_services.runtime.store import Store, canonical
+
+_NAME = re.compile(r'"((?:[a-z]+-)?[0-9a-f]{64})"')
+
+
+def named_in(value: Any) -> set[str]:
+    """The artifact ids and the digests in a JSON value."""
+    return set(_NAME.findall(canonical(value).decode()))
+
+
+def claim(store: Store, *names: str) -> None:
+    """Notes that some jobs, artifacts or blobs are in use. Those that exist when this returns will stay."""
+    try:
+        with ThreadPoolExecutor(16) as threads:
+            list(threads.map(lambda name: store.write(f"used/{name}", b""), names))
+    except Exception as error:
+        # A finished job must be readable even when the disk is full.
+        if not _is_full_disk(error):
+            raise
+    while any(leases.is_held(store, lease) for lease in store.names("pruning")):
+        time.sleep(store.pace)
+
+
+@contextmanager
+def pruning(store: Store) -> Iterator[datetime]:
+    """Holds back every new claim. It gives the time by the store's clock, which dates everything in it."""
+    with leases.held(store) as lease:
+        # An empty object needs no room on a full disk.
+        store.bucket.put(f"pruning/{lease}", b"")
+        try:
+            yield store.names("pruning")[lease]
+        finally:
+            store.delete(f"pruning/{lease}")

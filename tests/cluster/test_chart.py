@@ -1,0 +1,134 @@
+"""The chart against a real API server, scheduler and controller manager. No pod runs."""
+
+import json
+
+import pytest
+import yaml
+
+from rowsift._wire import SERVICES
+from tests import support
+from tests.cluster.plane import CHART
+
+PROFILES = support.ROOT / "deploy/profiles"
+
+
+def render(plane, *flags, check=True):
+    done = plane.run("helm", "template", "rowsift", CHART, *flags, check=check)
+    return list(filter(None, yaml.safe_load_all(done.stdout))) if check else done
+
+
+def gpus(pod):
+    containers = [*pod["containers"], *pod.get("initContainers", [])]
+    return sum(int(one["resources"]["limits"].get("nvidia.com/gpu", 0)) for one in containers)
+
+
+def component(thing):
+    return thing["metadata"]["labels"]["app.kubernetes.io/component"]
+
+
+def worker_pod(deployment):
+    variables = {one["name"]: one.get("value") for one in deployment["spec"]["template"]["spec"]["containers"][0]["env"]}
+    return json.loads(variables["ROWSIFT_WORKER_POD"])
+
+
+def test_it_installs_upgrades_and_uninstalls_under_the_restricted_level(plane):
+    namespace = plane.new_namespace()
+
+    def bound(tag):
+        pods = [one for one in plane.pods(namespace) if not one["metadata"].get("deletionTimestamp")]
+        new = [one for one in pods if one["spec"]["containers"][0]["image"] in (f"rowsift:{tag}", "nginx:1.29-alpine")]
+        placed = [one for one in new if one["spec"].get("nodeName")]
+        return {component(one) for one in placed} == {*SERVICES, "gateway"} and placed
+
+    def secrets():
+        found = plane.api("GET", f"/api/v1/namespaces/{namespace}/secrets?labelSelector=app.kubernetes.io/name=rowsift")
+        return [one["data"] for one in found["items"]]
+
+    plane.install(namespace, {})
+    pods, before = support.wait_until(lambda: bound("0.1.0"), pause=0.3), secrets()
+    on_gpus = {component(one): one["spec"]["nodeName"][:3] for one in pods if gpus(one["spec"])}
+    assert on_gpus == dict.fromkeys(("scoring", "evaluation", "variantgen", "variantqual"), "gpu")
+    root = {"metadata": {"name": "root"}, "spec": {"containers": [{"name": "root", "image": "nginx"}]}}
+    assert "violates PodSecurity" in plane.request("POST", f"/api/v1/namespaces/{namespace}/pods", root).text
+
+    plane.install(namespace, {"image": {"tag": "0.2.0"}})
+    support.wait_until(lambda: bound("0.2.0"), pause=0.3)
+    assert len(before) == 2
+    assert secrets() == before
+
+    plane.run("helm", "uninstall", "rowsift", "-n", namespace)
+    support.wait_until(lambda: all(one["metadata"].get("deletionTimestamp") for one in plane.pods(namespace)), pause=0.3)
+    plane.api("DELETE", f"/api/v1/namespaces/{namespace}/pods?gracePeriodSeconds=0")
+    kinds = "deploy,svc,cm,secret,sa,role,rolebinding,pdb,netpol"
+    assert plane.run("kubectl", "get", kinds, "-n", namespace, "-l", "app.kubernetes.io/name=rowsift").stdout == ""
+
+
+def test_the_accounts_can_do_what_they_need_and_no_more(plane):
+    namespace = plane.new_namespace()
+    plane.install(namespace, {"services": {name: {"replicas": 0} for name in SERVICES}})
+
+    def rights(account, where):
+        body = {"apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectRulesReview", "spec": {"namespace": where}}
+        flags = ("--validate=false", "--output=json", f"--as=system:serviceaccount:{namespace}:{account}")
+        review = plane.run("kubectl", "create", *flags, "-f", "-", input=json.dumps(body))
+        rules = json.loads(review.stdout)["status"]["resourceRules"]
+        return {(resource, verb) for rule in rules for resource in rule["resources"] for verb in rule["verbs"]}
+
+    anyone = rights("nobody", namespace)
+    jobs = {("jobs", verb) for verb in ("create", "get", "deletecollection")}
+    assert rights("rowsift-launcher", namespace) - anyone == jobs | {("pods", "list"), ("events", "list")}
+    assert rights("rowsift-launcher", "default") == rights("rowsift-service", namespace) == anyone
+    plane.run("helm", "uninstall", "rowsift", "-n", namespace)
+
+    pods = {component(one): one["spec"]["template"]["spec"] for one in render(plane) if one["kind"] == "Deployment"}
+    holders = {name for name, pod in pods.items() if pod["automountServiceAccountToken"]}
+    assert holders == {"scoring", "evaluation", "training"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted_gpus", "deployments"),
+    [
+        ([], 4, 8),
+        (["-f", PROFILES / "cpu.yaml"], 0, 8),
+        (["-f", PROFILES / "one-gpu.yaml"], 1, 4),
+        (["--set=cache.shared=true,gateway.tls.enabled=false,networkPolicy.egress[0].ports[0].port=443"], 4, 8),
+    ],
+)
+def test_every_profile_is_accepted_with_its_workers(plane, flags, wanted_gpus, deployments):
+    namespace = plane.new_namespace()
+    things = render(plane, "-n", namespace, *flags)
+    found = [one for one in things if one["kind"] == "Deployment"]
+    assert (len(found), sum(gpus(one["spec"]["template"]["spec"]) for one in found)) == (deployments, wanted_gpus)
+    served = [name for one in found for name in one["spec"]["template"]["spec"]["containers"][0].get("args", [])]
+    assert sorted(served) == sorted(SERVICES)
+    for one in found:
+        if component(one) == "training":
+            job = {"metadata": {"name": "worker", "namespace": namespace}, "spec": {"template": worker_pod(one)}}
+            things.append({"apiVersion": "batch/v1", "kind": "Job", **job})
+    strictly = ("--dry-run=server", "--warnings-as-errors", "--validate=strict")
+    done = plane.run("kubectl", "create", *strictly, "-f", "-", input=yaml.safe_dump_all(things))
+    assert len(done.stdout.splitlines()) == len(things)
+
+
+def test_secrets_are_in_the_secret_alone(plane):
+    given = {"auth.token": "a-token-of-some-length", "hub.token": "hf_x1", "store.secretAccessKey": "s3-x2"}
+    things = render(plane, "--set=store.accessKeyId=id-x3", *(f"--set={key}={value}" for key, value in given.items()))
+    assert not any(value in json.dumps(things) for value in (*given.values(), "id-x3"))
+    (secret,) = (one for one in things if one["metadata"]["name"] == "rowsift-secrets")
+    assert set(secret["data"]) == {"ROWSIFT_TOKEN", "HF_TOKEN", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"}
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("services.scoring.gpu=2", "gpu"),
+        ("store.url=/data", "/store/url"),
+        ("auth.token=short", "/auth/token"),
+        ("store.accessKeyId=id", "needs store.secretAccessKey"),
+        ("services.training.runsIn=scoring,services.scoring.runsIn=evaluation", "has no Deployment of its own"),
+    ],
+)
+def test_bad_values_are_named(plane, value, message):
+    done = render(plane, f"--set={value}", check=False)
+    assert done.returncode == 1
+    assert message in done.stderr
