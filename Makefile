@@ -2,9 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 VLLM_CPU ?= $(HOME)/.cache/rowsift-vllm
+TOOLS := $(abspath $(VENV))/tools
 export VENV
+export PATH := $(PATH):$(TOOLS)/bin
+# Most of a test's time is spent starting processes, so two at once on one thread each are quicker than one on two.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: install demo test test-vllm lint format stubs check-packages benchmark benchmark-variants
+.PHONY: install tools demo test test-cluster test-vllm lint format stubs check-packages benchmark benchmark-variants
 
 install: $(VENV)/installed
 
@@ -14,11 +18,22 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[services,dev]'
 	touch $@
 
+# Kubernetes, MinIO, nginx and grpcurl. Tests that lack one of them are skipped.
+tools: $(TOOLS)/bin/nginx
+
+$(TOOLS)/bin/nginx: | $(VENV)/installed
+	scripts/test-tools $(TOOLS)
+
 demo: install
 	$(BIN)/rowsift demo
 
 test: install
-	$(BIN)/pytest
+	$(PYTEST) --numprocesses 2 --dist loadgroup
+
+# Every fault and the heavier runs on the chart, and the memory that a large file takes.
+test-cluster: install tools
+	$(PYTEST) -m long
+	$(BIN)/python -m benchmarks.large_file
 
 # With the vLLM that ROWSIFT_VLLM names, or else one that is built for this CPU.
 test-vllm: install

@@ -7,6 +7,11 @@ from pathlib import Path
 from typing import Any
 
 MODEL = "EleutherAI/pythia-70m"
+# HellaSwag-Pro's originals, and the folder of their variants.
+HELLASWAG_PRO = {
+    "English": ("hellaswag-pro/exper_original_en/exper_original_en_test.jsonl", "hellaswag-pro/exper_robust_en/data"),
+    "Chinese": ("hellaswag-pro/exper_original_cn/exper_original_cn_test.jsonl", "hellaswag-pro/exper_robust_zh/data"),
+}
 _SHORT = 400
 
 

@@ -22,10 +22,6 @@ TASKS = {
     "hellaswag/hellaswag": "benchmarks/hellaswag/hellaswag_val_subset.jsonl",
     "piqa/piqa": "benchmarks/piqa/validation.jsonl",
 }
-HELLASWAG_PRO = {
-    "English": ("hellaswag-pro/exper_original_en/exper_original_en_test.jsonl", "hellaswag-pro/exper_robust_en/data"),
-    "Chinese": ("hellaswag-pro/exper_original_cn/exper_original_cn_test.jsonl", "hellaswag-pro/exper_robust_zh/data"),
-}
 METRICS = ("acc", "acc_norm")
 # HellaSwag-Pro's direct scoring: the bare context, then a space and each choice.
 DIRECT = {
@@ -88,7 +84,7 @@ def stock_tasks(client: rowsift.Client, model: str, limit: int) -> Iterator[Line
 
 def hellaswag_pro(client: rowsift.Client, model: str, limit: int) -> Iterator[Line]:
     """About `limit` variants of each language: all those of its first originals."""
-    for language, (name, folder) in HELLASWAG_PRO.items():
+    for language, (name, folder) in data.HELLASWAG_PRO.items():
         originals = data.read(name)[: limit // 7]
         ids = {one["id"] for one in originals}
         files = sorted(data.path(folder).glob("*.jsonl"))

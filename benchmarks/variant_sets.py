@@ -29,7 +29,7 @@ def mmlu() -> list[dict[str, Any]]:
 
 
 def chinese() -> list[dict[str, Any]]:
-    return Random(_SEED).sample(data.read("hellaswag-pro/exper_original_cn/exper_original_cn_test.jsonl"), 50)
+    return Random(_SEED).sample(data.read(data.HELLASWAG_PRO["Chinese"][0]), 50)
 
 
 def held_out(client: rowsift.Client, models: Path) -> list[dict[str, Any]]:
@@ -47,7 +47,7 @@ def show_yield(built: rowsift.Artifact) -> None:
 
 
 def show_ranking(client: rowsift.Client, originals: list[dict[str, Any]], built: rowsift.Artifact) -> None:
-    sets = [built, data.path("hellaswag-pro/exper_robust_en/data")]
+    sets = [built, data.path(data.HELLASWAG_PRO["English"][1])]
     summary = client.eval(originals, MODELS, variants=sets, report=_OUT / "robustness.html").summary
     for source, one in zip(("Rowsift", "HellaSwag-Pro"), summary["sets"], strict=True):
         for model in one["models"]:

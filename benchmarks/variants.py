@@ -50,7 +50,7 @@ def train_whole(client: rowsift.Client, folder: Path, precision: str) -> None:
             ]
         }
         for name, file in _FILES.items()
-        for row in data.read(f"hellaswag-pro/exper_robust_en/data/{file}.jsonl")
+        for row in data.read(f"{data.HELLASWAG_PRO['English'][1]}/{file}.jsonl")
     ]
     drawn = Random(_SEED).sample(rows, _TRAINING_ROWS)
     client.train(drawn, BASE, output=folder, epochs=1, learning_rate=1e-3, precision=precision)

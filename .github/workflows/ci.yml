@@ -19,6 +19,7 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
+      - uses: mamba-org/setup-micromamba@v2
       # Linux's torch brings CUDA, and it is installed twice.
       - name: Free some disk
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet

@@ -42,9 +42,15 @@ T = TypeVar("T")
 _PATIENCE_SECONDS, _FRUITLESS_ATTEMPTS = 120, 3
 # One that has never answered is more likely misnamed, but a load balancer may need a second try.
 _FIRST_SECONDS = 2
-_CALL_SECONDS = 300
+# A gateway that answers for a service means that its pod is being replaced, with an image of many gigabytes.
+_REPLACEMENT_SECONDS = 900
+_CALL_SECONDS, _QUIET_SECONDS = 300, 15
 # What a call ends in when a server, or a gateway's connection to it, goes away.
 _CUT_OFF = ("UNAVAILABLE", "CANCELLED", "DEADLINE_EXCEEDED", "INTERNAL", "UNKNOWN")
+
+
+class _BehindGateway(UnavailableError):
+    pass
 
 
 def _addresses(target: str) -> dict[str, str]:
@@ -117,7 +123,7 @@ class Connection:
             self._local.close()
 
     def call(self, method: Callable[..., Any], request: object, seconds: float | None = _CALL_SECONDS) -> Any:
-        return self._patiently(lambda: method(request, metadata=self._metadata, timeout=seconds))
+        return self._patiently(lambda: method(request, metadata=self._metadata, timeout=seconds), streams=False)
 
     def collect(self, method: Callable[..., Any], request: object) -> list[Any]:
         """All the answers of a call that has many, however long they take."""
@@ -172,7 +178,7 @@ class Connection:
             try:
                 job = self.follow(self.call(method, request).job, note)
             except BusyError:
-                if (refusals := refusals + 1) == _PATIENCE_SECONDS // 10:
+                if (refusals := refusals + 1) == _QUIET_SECONDS:
                     log.warning("The server is not taking more jobs yet. Waiting for a place.")
                 time.sleep(1)
                 continue
@@ -212,18 +218,25 @@ class Connection:
             time.sleep(0.2 if job.state == jobs_pb2.JOB_STATE_RUNNING else 0)
         return job
 
-    def _patiently(self, call: Callable[[], T]) -> T:
-        since = None
+    def _patiently(self, call: Callable[[], T], *, streams: bool = True) -> T:
+        since, told = None, False
         while True:
+            started = time.monotonic()
             try:
                 with self._translated():
                     answer = call()
                 self._patient = True
                 return answer
             except UnavailableError as error:
-                since, patience = since or time.monotonic(), _PATIENCE_SECONDS if self._patient else _FIRST_SECONDS
-                if isinstance(error, BusyError) or self._local or time.monotonic() - since > patience:
+                now = time.monotonic()
+                # A stream that ran for a while before it broke was no part of an earlier outage.
+                since = now if since is None or (streams and now - started > _QUIET_SECONDS) else since
+                patience = _PATIENCE_SECONDS if self._patient else _FIRST_SECONDS
+                patience = _REPLACEMENT_SECONDS if isinstance(error, _BehindGateway) else patience
+                if isinstance(error, BusyError) or self._local or now - since > patience:
                     raise
+                if not told and (told := now - since > _QUIET_SECONDS):
+                    log.warning(f"Trying again. {printable(str(error))}")
             self._waiting()
             time.sleep(0.5)
 
@@ -252,7 +265,7 @@ class Connection:
             return self._local._death()
         if re.search(r"status: 50[234]", details):
             self._patient = True
-            return UnavailableError(
+            return _BehindGateway(
                 f"The gateway at {where} answers, and the service behind it does not. `rowsift doctor` says which."
             )
         if re.search(r"CERTIFICATE_VERIFY_FAILED|(?i:peer name|hostname verification)", details):

@@ -47,7 +47,7 @@ gateway:
     limits: {memory: 256Mi}
 
 # A Deployment for each. With `runsIn: SERVICE`, a service is part of that one's process instead. Each also takes
-# nodeSelector, tolerations, affinity and priorityClassName.
+# nodeSelector, tolerations, affinity, priorityClassName and runtimeClassName.
 services:
   artifacts:
     replicas: 2
@@ -111,6 +111,8 @@ vllm:
   # base model. none: transformers.
   mode: sidecar
   model: HuggingFaceTB/SmolLM2-360M-Instruct
+  # A commit of that model. When it is set, a generator on any other commit is refused. Default: the latest.
+  revision: ""
   args: [--max-model-len=4096, --max-lora-rank=64]
   resources:
     requests: {cpu: "2", memory: 8Gi}

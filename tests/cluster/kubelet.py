@@ -26,6 +26,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from kubernetes.utils import parse_quantity
 
 from tests.cluster.proxy import Proxy
+from tests.support import ROOT
 
 IMAGES = re.compile(r"rowsift:0\..*|nginx:.*")
 _TEMPLATE = "ROWSIFT_WORKER_POD"
@@ -115,6 +116,9 @@ class Pod(threading.Thread):
     def evict(self):
         self.kill(pod={"reason": "Evicted", "message": "The node was low on resource: ephemeral-storage."})
 
+    def fall_silent(self):
+        self.kill(silent=True)
+
     def run(self):
         if IMAGES.fullmatch(self._main["image"]):
             self.folder.mkdir()
@@ -123,6 +127,8 @@ class Pod(threading.Thread):
             status = self._live(volumes)
             for sidecar in sidecars:
                 _kill(sidecar)
+            if self._fate.get("silent"):
+                return
             ended = {"exitCode": status, "reason": self._fate.get("reason", "Error" if status else "Completed")}
             self._report("Failed" if status else "Succeeded", {"terminated": ended}, **self._fate.get("pod", {}))
         else:
@@ -141,7 +147,7 @@ class Pod(threading.Thread):
                     self._report("Running", {"running": {}})
                 self._limit_memory()
             if self.process.poll() is None:
-                self._stop()
+                self._terminate()
             # As in a container, nothing outlives the first process.
             _kill(self.process)
             self.ready, status = False, self.process.returncode
@@ -149,7 +155,7 @@ class Pod(threading.Thread):
                 return 128 - status if status < 0 else status
             self.restarts += 1
 
-    def _stop(self):
+    def _terminate(self):
         time.sleep(min(self.grace, self._main.get("lifecycle", {}).get("preStop", {}).get("sleep", {}).get("seconds", 0)))
         self.process.terminate()
         deadline = time.monotonic()
@@ -205,10 +211,14 @@ class Pod(threading.Thread):
             name: value if name == _TEMPLATE else rewritten(value) for name, value in self._variables(container).items()
         }
         values |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "TMPDIR": mounts["/tmp"]}
+        values |= {"PYTHONPATH": f"{ROOT}/clients:{ROOT}/services"}
         if account := mounts.get("/var/run/secrets/kubernetes.io/serviceaccount"):
             values["KUBECONFIG"] = f"{account}/kubeconfig"
         self._memory = parse_quantity(self._main["resources"]["limits"]["memory"])
         command = [rewritten(word) for word in (*container["command"], *container.get("args", []))]
+        if command[0] == "nginx" and os.geteuid() == 0:
+            # A pod is never root. Started as root, nginx looks for another user to become.
+            command += ["-g", "user root;"]
         with (self.folder / "log").open("ab") as log:
             pipes = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             return subprocess.Popen(command, env=values, cwd=self.folder, start_new_session=True, **pipes)

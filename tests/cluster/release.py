@@ -1,7 +1,6 @@
 """The chart, installed and running: what a team gets from its platform engineer."""
 
 import base64
-import json
 import os
 from contextlib import contextmanager
 from unittest import mock
@@ -54,6 +53,7 @@ class Release:
         def settled():
             deployments = self.plane.api("GET", f"/apis/apps/v1/namespaces/{self.namespace}/deployments")["items"]
             pods = [one for one in list(self.kubelet.pods.values()) if one.component != "worker" and one.is_alive()]
+            assert all(one.restarts < 5 or one.ready or one.is_up() for one in pods)
             return len(pods) == sum(one["spec"]["replicas"] for one in deployments) and all(
                 [*(one.ready and one.is_up() for one in pods), *map(_is_rolled_out, deployments)]
             )
@@ -61,7 +61,7 @@ class Release:
         try:
             support.wait_until(settled, pause=0.3)
         except AssertionError:
-            raise AssertionError(json.dumps(self.kubelet.logs(), indent=1)[-6000:]) from None
+            raise AssertionError({name: log[-500:] for name, log in self.kubelet.logs().items()}) from None
 
     def connect(self):
         with mock.patch.dict(os.environ, self.environment):

@@ -22,7 +22,7 @@ def workers(release):
 
 
 def gone(release):
-    return support.wait_until(lambda: not release.jobs() and not any(one.is_alive() for one in workers(release)), pause=0.2)
+    return support.wait_until(lambda: not release.jobs() and not release.kubelet.running("worker"), 30, pause=0.2)
 
 
 def test_the_doctor_reaches_every_service(release):
@@ -121,7 +121,7 @@ def test_an_evicted_pod_is_explained_and_replaced(release, team, caplog):
     ("change", "error", "message"),
     [
         ({"image": "rowsift:typo"}, PreconditionError, "cannot pull its image, rowsift:typo"),
-        ({"resources": {"limits": {"memory": "200Mi"}}}, NoRoomError, "ran out of memory: its limit is 200Mi"),
+        ({"resources": {"limits": {"memory": "200Mi"}}}, NoRoomError, "ran out of memory: its limit is 200 MiB"),
         ({"resources": {"limits": {"memory": "9Ti"}}}, NoRoomError, "No node has room.*Insufficient memory"),
         ({"securityContext": {"privileged": True}}, PreconditionError, "does not start the workers.*PodSecurity"),
     ],
@@ -154,3 +154,16 @@ def test_logs_are_json_with_job_ids_and_no_secrets(release, team):
     assert "Attempt 1 ends: succeeded." in [one["message"] for one in scoring if one.get("job") == team.jobs()[0]["id"]]
     for secret in (release.environment["ROWSIFT_TOKEN"], s3.SECRET, HUB_TOKEN):
         assert secret not in json.dumps(logs)
+
+
+@pytest.mark.long
+def test_a_worker_on_a_dead_node_is_replaced(release, team, caplog):
+    pool = support.pairs(400, seed=4)
+    with ThreadPoolExecutor() as threads:
+        scoring = threads.submit(team.score, pool, pool[:4], method="bm25", workers=2)
+        pod = support.wait_until(lambda: release.kubelet.running("worker"))[0]
+        pod.fall_silent()
+        release.plane.api("DELETE", f"{release.kubelet.api}/pods/{pod.meta['name']}?gracePeriodSeconds=1")
+        assert scoring.result().id == team.score(pool, pool[:4], method="bm25", fresh=True).id
+    assert "A worker's node has stopped answering" in caplog.text
+    release.plane.api("DELETE", f"{release.kubelet.api}/pods/{pod.meta['name']}?gracePeriodSeconds=0")

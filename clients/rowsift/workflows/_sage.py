@@ -84,17 +84,19 @@ def run(steps: VariantSteps, plan: Plan, output: StrPath | None) -> dict[str, An
             f"GRPO would start from the base model, and replace the generator in {folder}. Add the generator stage, "
             "which is not trained again if the store has it, or write somewhere else."
         )
-    summary = _Training(steps, plan, settings, folder).carry_out()
-    # Models that an earlier run left in the folder keep their figures.
-    written = {one["folder"] for one in summary["stages"].values()}
-    kept = {name: one for name, one in earlier["stages"].items() if one["folder"] not in written}
-    if "verifier" in kept:
-        summary["verifier"] = earlier["verifier"]
-    summary["stages"] = {name: one for name in STAGES if (one := (kept | summary["stages"]).get(name))}
+    summary = _merged(earlier, _Training(steps, plan, settings, folder).carry_out())
     if folder:
         with _outputs.staged(folder, folder) as stage:
             (stage / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
     return summary
+
+
+def _merged(earlier: dict[str, Any], summary: dict[str, Any]) -> dict[str, Any]:
+    """Models that an earlier run left in the folder keep their figures."""
+    written = {one["folder"] for one in summary["stages"].values()}
+    kept = {name: one for name, one in earlier["stages"].items() if one["folder"] not in written}
+    stages = {name: one for name in STAGES if (one := (kept | summary["stages"]).get(name))}
+    return summary | {"stages": stages} | ({"verifier": earlier["verifier"]} if "verifier" in kept else {})
 
 
 def _folder(stage: str, stages: Container[str]) -> str:

@@ -64,7 +64,7 @@ terminationGracePeriodSeconds: {{ add $.Values.drainSeconds 15 }}
 securityContext:
   {{- include "rowsift.podSecurity" 10001 | nindent 2 }}
 imagePullSecrets: {{ toJson $.Values.imagePullSecrets }}
-{{- with pick $settings "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+{{- with pick $settings "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
 {{ toYaml . }}
 {{- end }}
 volumes:

@@ -31,7 +31,7 @@ spec:
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       securityContext:
         {{- include "rowsift.podSecurity" 101 | nindent 8 }}
-      {{- with pick .Values.gateway "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+      {{- with pick .Values.gateway "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
       {{- toYaml . | nindent 6 }}
       {{- end }}
       containers:

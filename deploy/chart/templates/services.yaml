@@ -37,7 +37,7 @@ spec:
         - name: vllm
           restartPolicy: Always
           command: [vllm, serve, {{ quote $.Values.vllm.model }}, --host=127.0.0.1, --port=8000, --enable-lora, --generation-config=vllm]
-          args: {{ toJson $.Values.vllm.args }}
+          args: {{ append $.Values.vllm.args (printf "--revision=%s" ($.Values.vllm.revision | default "main")) | toJson }}
           {{- include "rowsift.container" (list $ $.Values.vllm.resources $.Values.services.variantgen.gpus) | nindent 10 }}
           env:
             - {name: VLLM_ALLOW_RUNTIME_LORA_UPDATING, value: "1"}
@@ -59,6 +59,7 @@ spec:
             {{- include "rowsift.env" (list $ $gpus) | nindent 12 }}
             {{- if $sidecar }}
             - {name: ROWSIFT_VLLM_URL, value: "http://127.0.0.1:8000/v1"}
+            - {name: ROWSIFT_VLLM_REVISION, value: {{ quote $.Values.vllm.revision }}}
             {{- else if and (has "variantgen" $guests) (eq $.Values.vllm.mode "none") }}
             - {name: ROWSIFT_BACKEND, value: transformers}
             {{- end }}

@@ -27,7 +27,7 @@ class Pruned:
 def prune(store: Store, unused: timedelta, *, dry_run: bool) -> Pruned:
     """Keeps what was made or used within `unused`, is marked as kept, or is named by an unfinished job that stays;
     and all that those were made from."""
-    with usage.pruning(store) as now:
+    with usage.pruning(store) as (now, delete):
         sweep = _Sweep(store, now - unused)
         sweep.mark()
         pruned, rounds = sweep.garbage()
@@ -35,7 +35,7 @@ def prune(store: Store, unused: timedelta, *, dry_run: bool) -> Pruned:
             # What refers goes before what it refers to, so that a kill leaves nothing dangling.
             with ThreadPoolExecutor(16) as threads:
                 for keys in rounds:
-                    list(threads.map(store.delete, keys))
+                    list(threads.map(delete, keys))
             _tidy(store, pruned, now)
         return pruned
 
@@ -115,7 +115,7 @@ def _tidy(store: Store, pruned: Pruned, now: datetime) -> None:
     for artifact_id in pruned.artifacts:
         shutil.rmtree(store.root / "views" / artifact_id, ignore_errors=True)
     for path in [*store.root.glob("scratch/*"), *store.root.glob("jobs/*")]:
-        if re.fullmatch(r"[0-9a-f]{64}", path.name) and not store.exists(f"specs/{path.name}"):
+        if re.fullmatch(r"[0-9a-f]{64}", path.stem) and not store.exists(f"specs/{path.stem}"):
             shutil.rmtree(path, ignore_errors=True)
     for path in store.root.glob("blobs/*#*"):
         with suppress(FileNotFoundError):

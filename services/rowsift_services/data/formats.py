@@ -80,14 +80,14 @@ class Source:
                     for number in range(table.num_row_groups):
                         group = table.metadata.row_group(number)
                         rows = _rows_in_batch(group.num_rows, group.total_byte_size)
-                        yield from table.iter_batches(rows, [number], use_threads=False)
+                        yield from map(_valid, table.iter_batches(rows, [number], use_threads=False))
                     return
                 is_stream = file.read(6) != b"ARROW1"
                 file.seek(0)
                 options = pa.ipc.IpcReadOptions(use_threads=False)
                 reader = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file, options=options)
                 for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
-                    rows = _rows_in_batch(len(batch), batch.nbytes)
+                    rows = _rows_in_batch(len(batch), _valid(batch).nbytes)
                     yield from (batch.slice(start, rows) for start in range(0, len(batch), rows))
             except MemoryError:
                 raise
@@ -294,6 +294,12 @@ class Source:
                 repeated = next(name for name in names if names.count(name) > 1)
                 raise InputError(f"{self.name} has two columns named {repeated!r}. Rename one.")
             yield self._record(f"line {line}", value)
+
+
+def _valid(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Arrow trusts a file's offsets, and would read whatever memory they point to."""
+    batch.validate(full=True)
+    return batch
 
 
 def _rows_in_batch(rows: int, size: int) -> int:

@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rowsift.errors import InputError
 from rowsift_services.data.formats import Source
@@ -78,8 +79,17 @@ def _check_table(source: Source) -> None:
 
 
 def _decoded_bytes(column: pa.Array) -> int:
+    """With each repeat of a value counted."""
     if pa.types.is_dictionary(column.type):
         return _decoded_bytes(column.dictionary_decode())
+    if pa.types.is_run_end_encoded(column.type):
+        return _decoded_bytes(pc.run_end_decode(column))
+    if pa.types.is_string_view(column.type) or pa.types.is_binary_view(column.type):
+        return column.cast(pa.large_binary()).nbytes
+    if isinstance(column, pa.ExtensionArray):
+        return _decoded_bytes(column.storage)
+    if pa.types.is_union(column.type):
+        return len(column) * sum(_decoded_bytes(column.field(number)) for number in range(column.type.num_fields))
     if pa.types.is_struct(column.type):
         return len(column) + sum(map(_decoded_bytes, column.flatten()))
     if pa.types.is_map(column.type):

@@ -137,6 +137,9 @@ class IndexedJob:
             deleted = "The workers' Kubernetes Job was deleted"
             return Sighting(True, f"{deleted}.", UnavailableError(f"{deleted} again. Use `rowsift jobs --cancel`."))
         found = self._list(self._core.list_namespaced_pod, label_selector=self._selector)
+        if any(map(pods.is_stranded, found)):
+            dead = "A worker's node has stopped answering"
+            return Sighting(True, f"{dead}.", UnavailableError(f"{dead} again. Run the same command to resume."))
         waiting = self._waiting(found)
         outcomes = {one["type"] for one in job["status"].get("conditions", []) if one["status"] == "True"}
         lost = next(reversed(self._lost.values()), None)

@@ -1,6 +1,7 @@
 """A process has one device lock and keeps one model warm."""
 
 import gc
+import os
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -8,6 +9,8 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+MISSING = "The pod has a GPU that torch cannot use, so it computes on the processor. Check the image and the driver."
 
 _lock = threading.RLock()
 _warm: dict[Hashable, Any] = {}
@@ -38,3 +41,12 @@ def empty() -> None:
         gc.collect()
         if torch := sys.modules.get("torch"):
             torch.cuda.empty_cache()
+
+
+def is_missing() -> bool:
+    """Whether the chart has given this process a GPU that it cannot see."""
+    if os.environ.get("ROWSIFT_GPUS", "0") == "0":
+        return False
+    import torch
+
+    return not torch.cuda.is_available()

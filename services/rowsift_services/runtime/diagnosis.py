@@ -1,6 +1,5 @@
 """DiagnosticService: what `rowsift doctor` asks of every server."""
 
-import os
 import shutil
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
@@ -11,6 +10,7 @@ from rowsift.errors import InputError, NoRoomError, UnavailableError
 from rowsift.v1 import diagnostics_pb2 as pb
 from rowsift.v1 import diagnostics_pb2_grpc
 from rowsift_services.runtime import cluster, failures, settings
+from rowsift_services.runtime.device import MISSING, is_missing
 from rowsift_services.runtime.logs import redacted
 from rowsift_services.runtime.runner import Runner
 from rowsift_services.runtime.store import Store
@@ -28,10 +28,10 @@ class Caution(Exception):
 def device() -> str:
     import torch
 
+    if is_missing():
+        raise Caution(MISSING)
     if count := torch.cuda.device_count():
         return f"{count} x {torch.cuda.get_device_name(0)}, torch {torch.__version__}"
-    if os.environ.get("ROWSIFT_GPUS", "0") != "0":
-        raise Caution(f"This pod has a GPU, and torch {torch.__version__} sees none. Check the image and the driver.")
     return f"the processor ({torch.get_num_threads()} threads), torch {torch.__version__}"
 
 

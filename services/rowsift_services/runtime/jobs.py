@@ -12,6 +12,7 @@ jobs/ID/result          the artifact's id
 
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from rowsift.errors import CancelledError, NotFoundError, RowsiftError
@@ -20,8 +21,8 @@ from rowsift_services.runtime.logs import redacted
 from rowsift_services.runtime.store import Store, canonical, digest_of
 
 State = Literal["running", "succeeded", "failed", "cancelled", "interrupted"]
-# At once, because a user asked; after the shard in hand; at once, because a later attempt has the job.
-Stop = Literal["cancel", "drain", "replaced"]
+# At once, because a user asked; after the shard in hand; at once, because the attempt has ended or been replaced.
+Stop = Literal["cancel", "drain", "over"]
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class Job:
 
     def key(self, *parts: object) -> str:
         return "/".join(map(str, ("jobs", self.id, *parts)))
+
+    def scratch(self, attempt: int) -> Path:
+        return self.store.root / "scratch" / f"{self.id}.{attempt}"
 
     def request(self) -> dict[str, Any]:
         if (request := self.store.read_json(f"specs/{self.id}")) is None:

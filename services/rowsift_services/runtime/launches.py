@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rowsift.errors import RowsiftError, _from_reason
+from rowsift_services.runtime import sources
 from rowsift_services.runtime.jobs import Job
 from rowsift_services.runtime.logs import log
 from rowsift_services.runtime.store import canonical
@@ -25,6 +26,8 @@ class Launch:
     shares: list[list[int]]
     # The processes of each worker. More than one run under torchrun.
     ranks: int
+    # The digest of the code that named the job.
+    code: str
 
     @classmethod
     def plan(cls, task: Task[Any], stage: int, shards: list[int]) -> "Launch":
@@ -34,6 +37,7 @@ class Launch:
             "stage": stage,
             "shares": [shards[index::count] for index in range(count)],
             "ranks": task.workers if task.collective else 1,
+            "code": sources.OWN,
         }
         launch = cls(task.job, uuid.uuid4().hex[:8], f"{type(task).__module__}:{type(task).__name__}", **fields)
         task.store.create(launch._key("plan"), canonical(fields))

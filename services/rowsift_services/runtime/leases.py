@@ -1,6 +1,7 @@
 """Leases tell a live attempt from a dead one. They only save work: correctness comes from writing records once."""
 
 import fcntl
+import math
 import threading
 import time
 import uuid
@@ -14,12 +15,20 @@ from rowsift_services.runtime.store import Store, canonical
 _BEATS = 5
 
 
+class Lease:
+    def __init__(self) -> None:
+        self.name, self.until, self.lapsed = uuid.uuid4().hex, math.inf, False
+
+    def is_unbroken(self) -> bool:
+        """Whether nobody can have seen it as free."""
+        return not self.lapsed and time.time() < self.until
+
+
 @contextmanager
-def held(store: Store) -> Iterator[str]:
-    """Holds a new lease, and gives its name."""
-    name = uuid.uuid4().hex
-    with (_beating if store.bucket.remote else _locked)(store, f"leases/{name}"):
-        yield name
+def held(store: Store) -> Iterator[Lease]:
+    lease = Lease()
+    with (_beating if store.bucket.remote else _locked)(store, lease):
+        yield lease
 
 
 def is_held(store: Store, name: str) -> bool:
@@ -36,9 +45,9 @@ def is_held(store: Store, name: str) -> bool:
 
 
 @contextmanager
-def _locked(store: Store, key: str) -> Iterator[None]:
+def _locked(store: Store, lease: Lease) -> Iterator[None]:
     """The system frees a file's lock the moment its holder dies, so a restart never waits."""
-    path = store.root / key
+    path = store.root / "leases" / lease.name
     path.parent.mkdir(exist_ok=True)
     with path.open("wb") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
@@ -49,12 +58,13 @@ def _locked(store: Store, key: str) -> Iterator[None]:
 
 
 @contextmanager
-def _beating(store: Store, key: str) -> Iterator[None]:
+def _beating(store: Store, lease: Lease) -> Iterator[None]:
     """The record holds the time when it runs out, which a thread keeps moving."""
-    seconds, released = settings.LEASE_SECONDS(), threading.Event()
+    key, seconds, released = f"leases/{lease.name}", settings.LEASE_SECONDS(), threading.Event()
 
     def renew() -> None:
-        store.write(key, canonical(time.time() + seconds))
+        store.write(key, canonical(until := time.time() + seconds))
+        lease.lapsed, lease.until = not lease.is_unbroken(), until
 
     def beat() -> None:
         while not released.wait(seconds / _BEATS):

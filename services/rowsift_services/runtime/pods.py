@@ -1,6 +1,7 @@
 """What the state of a worker's pod means, in words. Pods are the API's own JSON."""
 
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
 from rowsift.errors import NoRoomError, PreconditionError, RowsiftError, UnavailableError
@@ -9,6 +10,7 @@ Pod = dict[str, Any]
 
 _PULLING = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _STARTING = ("ContainerCreating", "PodInitializing")
+_OVERDUE = timedelta(seconds=30)
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,13 @@ def is_running(pod: Pod) -> bool:
     return pod["status"].get("phase") == "Running"
 
 
+def is_stranded(pod: Pod) -> bool:
+    """A pod on a node that has died is told to go, and never reports that it has."""
+    due = pod["metadata"].get("deletionTimestamp")
+    overdue = bool(due) and datetime.now(UTC) - datetime.fromisoformat(due) > _OVERDUE
+    return overdue and pod["status"].get("phase") not in ("Succeeded", "Failed")
+
+
 def last_words(pod: Pod) -> str:
     """The end of a failed worker's log."""
     return _state(pod).get("terminated", {}).get("message", "")
@@ -38,6 +47,7 @@ def trouble(pod: Pod) -> Trouble | None:
     conditions = {one["type"]: one for one in status.get("conditions", [])}
     if ended.get("reason") == "OOMKilled":
         limit = container.get("resources", {}).get("limits", {}).get("memory", "the node's memory")
+        limit = f"{int(limit) >> 20:,} MiB" if limit.isdecimal() else limit
         remedy = "Lower --batch-tokens, or raise workers.resources in the chart"
         return Trouble("fatal", f"A worker ran out of memory: its limit is {limit}.", remedy, NoRoomError)
     disruption = conditions.get("DisruptionTarget", {})

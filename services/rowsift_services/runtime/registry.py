@@ -1,15 +1,10 @@
 """Finds plug-ins by their entry points. Rowsift's own methods and variant types come the same way."""
 
-import hashlib
-import inspect
-import sys
-from functools import cache
 from importlib.metadata import entry_points
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from rowsift.errors import InputError
-from rowsift_services.runtime import rpc
+from rowsift_services.runtime import rpc, sources
 
 T = TypeVar("T")
 
@@ -53,14 +48,6 @@ class Registry(Generic[T]):
 
 
 def version(kind: Any) -> str:
+    """A plug-in's covers its whole package, since it may keep its logic in any file of it."""
     package = kind.__module__.partition(".")[0]
-    return kind.version if package == "rowsift_services" else f"{kind.version}+{_source_digest(package)}"
-
-
-@cache
-def _source_digest(name: str) -> str:
-    """Covers a plug-in's whole package, since it may keep its logic in any file of it."""
-    package = sys.modules[name]
-    files = [file for folder in getattr(package, "__path__", []) for file in sorted(Path(folder).rglob("*.py"))]
-    digests = (hashlib.sha256(file.read_bytes()).digest() for file in files or [Path(inspect.getfile(package))])
-    return hashlib.sha256(b"".join(digests)).hexdigest()
+    return kind.version if package == "rowsift_services" else f"{kind.version}+{sources.digest(package)}"

@@ -75,7 +75,7 @@ class Runner:
             )
         with ExitStack() as held:
             held.callback(self._slots.release)
-            record = {"lease": held.enter_context(leases.held(self.store)), "execution": execution}
+            record = {"lease": held.enter_context(leases.held(self.store)).name, "execution": execution}
             # Of all the runners that saw the same state, the one that creates this record does the work.
             if self.store.create(job.key("attempts", attempt), canonical(record)):
                 self._running[job, attempt] = held.pop_all()
@@ -109,22 +109,28 @@ class Runner:
         return "succeeded", ""
 
 
+def _retire(job: Job, attempt: int) -> None:
+    """Its workers are told first, so that none stores what is left of a folder that was cleared under it."""
+    job.stop(attempt, "over")
+    shutil.rmtree(job.scratch(attempt), ignore_errors=True)
+
+
 def _complete(task: Task[Any]) -> None:
     store, job = task.store, task.job
-    progress, scratch = Progress(job, task.attempt), store.root / "scratch" / job.id
+    progress = Progress(job, task.attempt)
     # An attempt whose lease ran out may only have been slow, and its workers may have outlived it.
     for earlier in range(1, task.attempt):
-        job.stop(earlier, "replaced")
-        shutil.rmtree(scratch / str(earlier), ignore_errors=True)
+        _retire(job, earlier)
     try:
         for stage in range(len(task.stages)):
             Pass(task, stage, progress).complete()
         task.listener = progress.tick
         artifact = task.finish()
     finally:
-        shutil.rmtree(scratch / str(task.attempt), ignore_errors=True)
-        with suppress(OSError):
-            scratch.rmdir()
+        # This thread's own folder goes first, as a full disk may need the room for anything else.
+        shutil.rmtree(job.scratch(task.attempt) / task.scratch_name, ignore_errors=True)
+        with suppress(Exception):
+            _retire(job, task.attempt)
     # Once the artifact exists, a failure to note the time or to tidy up is no reason to withhold it.
     with suppress(Exception):
         progress.tick()

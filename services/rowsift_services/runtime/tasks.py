@@ -106,14 +106,14 @@ class Task(Generic[S]):
     @cached_property
     def scratch(self) -> Path:
         """A folder that no other worker or attempt uses, and that lasts until the attempt ends."""
-        path = self.store.root / "scratch" / self.job.id / str(self.attempt) / self.scratch_name
+        path = self.job.scratch(self.attempt) / self.scratch_name
         path.mkdir(parents=True, exist_ok=True)
         return path
 
     def store_scratch(self) -> dict[str, str]:
         """Stores every file in the scratch folder, and returns their digests by name."""
         digests = {path: file_digest(path) for path in self.scratch.rglob("*") if path.is_file()}
-        # A later attempt says that it has taken over, and only then clears this folder. So the list is whole.
+        # An attempt is declared over before its folders are cleared, so if it is not, the list is whole.
         self.check_cancel()
         usage.claim(self.store, *set(digests.values()))
         paths = {digest: path for path, digest in digests.items()}
@@ -144,8 +144,8 @@ class Task(Generic[S]):
         why = self.job.stopped(self.attempt)
         if why == "cancel":
             raise self.job.cancellation()
-        if why == "replaced":
-            raise Interrupted("A later attempt has taken the job over.")
+        if why == "over":
+            raise Interrupted("The attempt has ended, or a later one has taken the job over.")
         self.draining |= why == "drain"
 
     def stop_if_draining(self) -> None:

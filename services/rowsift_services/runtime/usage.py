@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import datetime
@@ -10,6 +10,7 @@ from typing import Any
 
 from rowsift.errors import _is_full_disk
 from rowsift_services.runtime import leases
+from rowsift_services.runtime.failures import Interrupted
 from rowsift_services.runtime.store import Store, canonical
 
 _NAME = re.compile(r'"((?:[a-z]+-)?[0-9a-f]{64})"')
@@ -34,12 +35,18 @@ def claim(store: Store, *names: str) -> None:
 
 
 @contextmanager
-def pruning(store: Store) -> Iterator[datetime]:
-    """Holds back every new claim. It gives the time by the store's clock, which dates everything in it."""
+def pruning(store: Store) -> Iterator[tuple[datetime, Callable[[str], None]]]:
+    """Holds back every new claim. It gives the time by the store's own clock, and the way to delete a key."""
+
+    def delete(key: str) -> None:
+        if not lease.is_unbroken():
+            raise Interrupted("The store was away for so long that other work may have begun. Prune again.")
+        store.delete(key)
+
     with leases.held(store) as lease:
         # An empty object needs no room on a full disk.
-        store.bucket.put(f"pruning/{lease}", b"")
+        store.bucket.put(f"pruning/{lease.name}", b"")
         try:
-            yield store.names("pruning")[lease]
+            yield store.names("pruning")[lease.name], delete
         finally:
-            store.delete(f"pruning/{lease}")
+            store.delete(f"pruning/{lease.name}")

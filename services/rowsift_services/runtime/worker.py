@@ -1,6 +1,7 @@
 """The one function that computes a shard. As a program, it is a worker: a local process, or a pod."""
 
 import errno
+import math
 import os
 import pkgutil
 import shutil
@@ -12,8 +13,8 @@ from functools import partial
 from typing import Any, NoReturn
 
 from rowsift._places import default_store
-from rowsift.errors import CancelledError, RowsiftError, _is_full_disk
-from rowsift_services.runtime import failures, lifeline, logs
+from rowsift.errors import CancelledError, PreconditionError, RowsiftError, _is_full_disk
+from rowsift_services.runtime import device, failures, lifeline, logs, settings, sources
 from rowsift_services.runtime.failures import Interrupted
 from rowsift_services.runtime.jobs import Job
 from rowsift_services.runtime.launches import INDEX_VARIABLE, Launch
@@ -29,10 +30,17 @@ def run_shard(task: Task[Any], stage: int, shard: int, listener: Callable[[float
     task.listener = listener
     task.report(force=True)
     task.stop_if_draining()
+    if task.uses_device and device.is_missing():
+        task.job.add_notice(device.MISSING)
     task.store.create(task.shard_key(stage, shard), task.run(stage, shard))
 
 
 def _work(launch: Launch) -> None:
+    if launch.code != sources.OWN:
+        raise PreconditionError(
+            "The workers have another version of Rowsift than the server that started them. Restart the server; in a "
+            "cluster, give each image a tag of its own."
+        )
     task: Task[Any] = pkgutil.resolve_name(launch.kind)(launch.job, launch.attempt)
     # An evicted pod has some seconds in which to finish a shard or to save a checkpoint.
     signal.signal(signal.SIGTERM, lambda *_: setattr(task, "draining", True))
@@ -61,6 +69,7 @@ def _become_torchrun(launch: Launch, task: Task[Any]) -> NoReturn:
     flags += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={task.scratch}.torchrun"]
     loopback = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo")
     environment = loopback | dict(os.environ) | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "PYTHONSAFEPATH": "1"}
+    environment["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(math.ceil(settings.DRAIN_SECONDS()))
     command = [sys.executable, "-m", "torch.distributed.run", *flags, "-m", MODULE, *launch.arguments]
     os.execve(sys.executable, command, environment)
 

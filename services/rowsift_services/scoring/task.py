@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import safetensors.numpy
 from pydantic import field_validator
 
-from rowsift.errors import InputError
+from rowsift.errors import InputError, PreconditionError
 from rowsift_services.data import tables
 from rowsift_services.data.tables import Dataset, Entry
 from rowsift_services.modeling.settings import Encoding, Precision
@@ -145,7 +145,10 @@ class Score(Task[ScoreSpec]):
 
     def _sweep_in(self, trial: str | None) -> Sweep:
         """With `trial`, in that precision rather than the job's."""
-        sweep = Sweep(registry.build(self.spec.method, self.spec.options), self._references, notice=self.job.add_notice)
+        method = registry.build(self.spec.method, self.spec.options)
+        if registry.version(type(method)) != self.job.request()["versions"]["method"]:
+            raise PreconditionError(f"The code of {self.spec.method} has changed since the server started. Restart it.")
+        sweep = Sweep(method, self._references, notice=self.job.add_notice)
         if self.spec.model:
             sweep.encoder, sweep.parameters = self._encoder, self.spec.parameters or "all"
             sweep.model = lambda: self._model(trial or self._precision)

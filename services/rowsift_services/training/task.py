@@ -77,6 +77,8 @@ class Train(Task[TrainSpec]):
         self._train(trainer, ranks)
 
         moments, weights = trainer.moments(), trainer.weights() if device else {}
+        # NCCL only queues its work, so a process that left now could take its part of those tensors with it.
+        ranks.largest(0)
         if not ranks.leads:
             return b""
         if device:

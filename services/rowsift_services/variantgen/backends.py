@@ -60,6 +60,13 @@ def holds_device(name: str | None) -> bool:
 def check(name: str, generator: Artifact) -> None:
     """Refuses at once what a sidecar cannot serve. One that is down is waited for by the job."""
     if name == "vllm" and (api := _sidecar()):
+        # vLLM does not say which commit it has loaded.
+        served, wanted = os.environ.get("ROWSIFT_VLLM_REVISION"), models.as_base(generator).get("hub", {}).get("commit")
+        if served and wanted not in (None, served):
+            raise PreconditionError(
+                f"vLLM serves commit {served}, and the generator's base is at {wanted}. Serve that one, or give "
+                "--backend transformers."
+            )
         with suppress(Failure):
             vllm.check_base(api, _base_names(generator))
 

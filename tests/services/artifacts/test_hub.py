@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -91,3 +92,18 @@ def test_what_the_hub_lacks_is_named(hub):
         client.eval(support.sample("benchmark"), "team/nothing")
     with pytest.raises(InputError, match="no safetensors weights"):
         client.eval(support.sample("benchmark"), "team/pickled")
+
+
+def test_a_card_is_followed_only_within_its_data_set(hub, tmp_path):
+    repos, client = hub
+
+    def with_files(path):
+        card = {"configs": [{"config_name": "default", "data_files": [{"split": "train", "path": path}]}]}
+        repos["team/card"] = {"README.md": f"---\n{json.dumps(card)}\n---\n".encode(), "a.jsonl": b'{"text": "a"}\n'}
+        return client.inspect("team/card")
+
+    assert with_files("a.jsonl").records() == [{"text": "a"}]
+    own = support.write_jsonl(tmp_path / "own.jsonl", [{"text": "private"}])
+    for path in (str(own), own.as_uri(), "../rows/train.jsonl", f"{os.environ['HF_ENDPOINT']}/team/rows"):
+        with pytest.raises(InputError, match="keeps rows outside itself"):
+            with_files(path)

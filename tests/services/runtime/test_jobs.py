@@ -101,3 +101,47 @@ def test_a_full_runner_refuses_new_jobs_but_attaches_to_its_own(spelling, monkey
         runner.submit(spelling, Word(word="wxyz"), {})
     release.set()
     assert ended(job).state == "succeeded"
+
+
+def test_an_attempt_that_was_only_slow_stops_when_another_has_taken_over(spelling):
+    asleep, wake = threading.Event(), threading.Event()
+
+    def doze(task, shard):
+        if (task.attempt, shard) == (1, 1):
+            asleep.set()
+            wake.wait()
+        elif (task.attempt, shard) == (2, 3):
+            wake.set()
+            support.wait_until(lambda: not slow._running)
+
+    spelling.before, slow = staticmethod(doze), Runner(spelling.store_)
+    slow.submit(spelling, Word(), {})
+    asleep.wait()
+    (lease,) = (spelling.store_.root / "leases").iterdir()
+    lease.unlink()
+    status = ended(Runner(spelling.store_).submit(spelling, Word(), {}))
+    assert (status.attempts, spelling.ran) == (2, [0, 1, 2, 1, 3])
+    assert manifests.load(spelling.store_, status.artifact).summary == {"word": "abcd"}
+
+
+def test_a_damaged_shard_fails_the_job_and_alone_is_computed_again(spelling):
+    def damage(task, shard):
+        if (task.attempt, shard) == (1, 3):
+            path = task.store.root / task.shard_key(0, 1)
+            path.write_bytes(b"x" + path.read_bytes()[1:])
+
+    spelling.before = staticmethod(damage)
+    assert ended(Runner(spelling.store_).submit(spelling, Word(), {})).error["reason"] == "DAMAGED"
+    status = ended(Runner(spelling.store_).submit(spelling, Word(), {}))
+    assert (manifests.load(spelling.store_, status.artifact).summary, spelling.ran) == ({"word": "abcd"}, [0, 1, 2, 3, 1])
+
+
+def test_a_draining_runner_finishes_its_shard_and_takes_no_more(spelling):
+    runner, begun = Runner(spelling.store_), threading.Event()
+    spelling.before = staticmethod(lambda task, _: (begun.set(), support.wait_until(lambda: task.job.stopped(1))))
+    job = runner.submit(spelling, Word(), {})
+    begun.wait()
+    runner.drain(60)
+    assert (job.status().state, list(spelling.store_.names(job.key("work")))) == ("interrupted", ["shards/0/0"])
+    with pytest.raises(BusyError, match="shutting down"):
+        runner.submit(spelling, Word(), {})
