@@ -100,7 +100,10 @@ class Pod(threading.Thread):
         super().__init__(daemon=True)
         self._kubelet, self.meta, self.spec, self.ip = kubelet, pod["metadata"], pod["spec"], ip
         self._path = f"{kubelet.api}/pods/{self.meta['name']}"
-        self.folder, self.component = kubelet.folder / self.meta["name"], self.meta["labels"]["app.kubernetes.io/component"]
+        self.folder, self.component = (
+            kubelet.folder / self.meta["name"],
+            self.meta["labels"]["app.kubernetes.io/component"],
+        )
         (self._main,) = self.spec["containers"]
         self.port = self._main.get("ports", [{}])[0].get("containerPort")
         self.deleted, self.grace = threading.Event(), self.spec["terminationGracePeriodSeconds"]
@@ -156,7 +159,9 @@ class Pod(threading.Thread):
             self.restarts += 1
 
     def _terminate(self):
-        time.sleep(min(self.grace, self._main.get("lifecycle", {}).get("preStop", {}).get("sleep", {}).get("seconds", 0)))
+        time.sleep(
+            min(self.grace, self._main.get("lifecycle", {}).get("preStop", {}).get("sleep", {}).get("seconds", 0))
+        )
         self.process.terminate()
         deadline = time.monotonic()
         while self.process.poll() is None and time.monotonic() < deadline + self.grace:

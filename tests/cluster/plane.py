@@ -85,7 +85,8 @@ class ControlPlane:
         folder, etcd, peers = self.folder, *(f"http://127.0.0.1:{support.free_port()}" for _ in range(2))
         (folder / "tokens.csv").write_text(f"{self._token},admin,1,system:masters\n")
         self._spawn(
-            f"etcd --data-dir=etcd --listen-client-urls={etcd} --advertise-client-urls={etcd} --listen-peer-urls={peers}"
+            f"etcd --data-dir=etcd --listen-client-urls={etcd} --advertise-client-urls={etcd} "
+            f"--listen-peer-urls={peers}"
         )
         # This etcd is too old for the watch cache. Nodes have no kubelet to lift their taints or renew their leases.
         self._spawn(

@@ -77,7 +77,9 @@ class Release:
         return self.plane.jobs(self.namespace)
 
     def _secret(self, name, key):
-        return base64.b64decode(self.plane.api("GET", f"{self.kubelet.api}/secrets/rowsift-{name}")["data"][key]).decode()
+        return base64.b64decode(
+            self.plane.api("GET", f"{self.kubelet.api}/secrets/rowsift-{name}")["data"][key]
+        ).decode()
 
 
 def _is_rolled_out(deployment):

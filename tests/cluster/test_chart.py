@@ -27,7 +27,9 @@ def component(thing):
 
 
 def worker_pod(deployment):
-    variables = {one["name"]: one.get("value") for one in deployment["spec"]["template"]["spec"]["containers"][0]["env"]}
+    variables = {
+        one["name"]: one.get("value") for one in deployment["spec"]["template"]["spec"]["containers"][0]["env"]
+    }
     return json.loads(variables["ROWSIFT_WORKER_POD"])
 
 
@@ -57,7 +59,9 @@ def test_it_installs_upgrades_and_uninstalls_under_the_restricted_level(plane):
     assert secrets() == before
 
     plane.run("helm", "uninstall", "rowsift", "-n", namespace)
-    support.wait_until(lambda: all(one["metadata"].get("deletionTimestamp") for one in plane.pods(namespace)), pause=0.3)
+    support.wait_until(
+        lambda: all(one["metadata"].get("deletionTimestamp") for one in plane.pods(namespace)), pause=0.3
+    )
     plane.api("DELETE", f"/api/v1/namespaces/{namespace}/pods?gracePeriodSeconds=0")
     kinds = "deploy,svc,cm,secret,sa,role,rolebinding,pdb,netpol"
     assert plane.run("kubectl", "get", kinds, "-n", namespace, "-l", "app.kubernetes.io/name=rowsift").stdout == ""

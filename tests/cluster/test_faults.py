@@ -20,7 +20,9 @@ ROWS = 600
 
 
 def trials():
-    for seed, (work, fault) in enumerate(itertools.product([*CHEAP, "gradients on 2 pods", "training on 2 GPUs"], FAULTS)):
+    for seed, (work, fault) in enumerate(
+        itertools.product([*CHEAP, "gradients on 2 pods", "training on 2 GPUs"], FAULTS)
+    ):
         if fault == "worker" and work in ("gradients", "variants"):
             work = "training"
         quick = seed in (0, 2, 3, 4)

@@ -86,7 +86,9 @@ def test_curate_gives_what_it_gives_on_a_laptop(release, cli, model, tmp_path):
 @pytest.mark.long
 def test_augment_asks_the_verifier_in_its_own_pod(release, sage, tmp_path):
     items = support.write_jsonl(tmp_path / "items.jsonl", questions.records(questions.originals()))
-    done = release.run("augment", items, "--model", sage.folder, "--quota", 3, "--threshold", 0, "-o", tmp_path / "out.jsonl")
+    done = release.run(
+        "augment", items, "--model", sage.folder, "--quota", 3, "--threshold", 0, "-o", tmp_path / "out.jsonl"
+    )
     assert done.returncode == 0, done.stderr
     assert len(support.read_jsonl(tmp_path / "out.jsonl")) == 7 * 3
     (verifier,) = release.kubelet.running("variantqual")
@@ -132,8 +134,13 @@ def test_a_pod_that_cannot_work_fails_the_job_in_words(release, team, model, cha
     (original,) = (one["value"] for one in variables if one["name"] == "ROWSIFT_WORKER_POD")
 
     def set_variables(template, seconds):
-        values = [{"name": "ROWSIFT_WORKER_POD", "value": template}, {"name": "ROWSIFT_PENDING_SECONDS", "value": seconds}]
-        release.plane.api("PATCH", path, {"spec": {"template": {"spec": {"containers": [{"name": "rowsift", "env": values}]}}}})
+        values = [
+            {"name": "ROWSIFT_WORKER_POD", "value": template},
+            {"name": "ROWSIFT_PENDING_SECONDS", "value": seconds},
+        ]
+        release.plane.api(
+            "PATCH", path, {"spec": {"template": {"spec": {"containers": [{"name": "rowsift", "env": values}]}}}}
+        )
         release.settle()
 
     pod = json.loads(original)

@@ -40,7 +40,10 @@ def test_the_doctor_passes_a_laptop_and_names_what_a_server_lacks(tmp_path):
         done = support.run("doctor", "--target", server.address, "--json")
     findings = json.loads(done.stdout)["findings"]
     assert done.returncode == 1
-    assert {one["service"] for one in findings if one["level"] == "problem"} == {*SERVICES} - {"artifacts", "variantgen"}
+    assert {one["service"] for one in findings if one["level"] == "problem"} == {*SERVICES} - {
+        "artifacts",
+        "variantgen",
+    }
     assert ["ROWSIFT_VARIANTQUAL" in one["text"] for one in findings if one["level"] == "warning"] == [True]
 
 

@@ -148,7 +148,11 @@ class Bucket:
             missing = isinstance(error, FileNotFoundError)
             if not self.remote or (missing and "NoSuchBucket" not in str(error)):
                 raise
-            if missing or isinstance(error, refusals) or (_REFUSAL.search(str(error)) and "RequestTimeout" not in str(error)):
+            if (
+                missing
+                or isinstance(error, refusals)
+                or (_REFUSAL.search(str(error)) and "RequestTimeout" not in str(error))
+            ):
                 raise PreconditionError(
                     f"The store at {self._location} refuses a request: {_gist(error)} Check that the bucket exists, "
                     "and the AWS_ variables where the services run."

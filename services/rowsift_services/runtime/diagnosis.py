@@ -76,8 +76,8 @@ class Diagnostics(diagnostics_pb2_grpc.DiagnosticServiceServicer):
     def Diagnose(self, request: pb.DiagnoseRequest, context: object) -> pb.DiagnoseResponse:
         if request.service not in self._checks:
             raise InputError(
-                f"The server runs {', '.join(self._checks)}, and not {request.service!r}. Start that there, or name its "
-                "address in the target."
+                f"The server runs {', '.join(self._checks)}, and not {request.service!r}. Start that there, or name "
+                "its address in the target."
             )
         if self._runner.draining:
             raise UnavailableError("The server is shutting down. Try again in a moment.")

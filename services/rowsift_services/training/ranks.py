@@ -70,7 +70,9 @@ def joined(meeting_place: str) -> Iterator[Ranks]:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     try:
         backend = "nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, f"file://{meeting_place}", rank=ranks.rank, world_size=ranks.size, timeout=_TIMEOUT)
+        dist.init_process_group(
+            backend, f"file://{meeting_place}", rank=ranks.rank, world_size=ranks.size, timeout=_TIMEOUT
+        )
         yield ranks
     except RuntimeError as error:
         # The loss of another process is not this job's failure. If that one had an error, it has reported it.

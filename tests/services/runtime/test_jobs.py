@@ -133,7 +133,10 @@ def test_a_damaged_shard_fails_the_job_and_alone_is_computed_again(spelling):
     spelling.before = staticmethod(damage)
     assert ended(Runner(spelling.store_).submit(spelling, Word(), {})).error["reason"] == "DAMAGED"
     status = ended(Runner(spelling.store_).submit(spelling, Word(), {}))
-    assert (manifests.load(spelling.store_, status.artifact).summary, spelling.ran) == ({"word": "abcd"}, [0, 1, 2, 3, 1])
+    assert (manifests.load(spelling.store_, status.artifact).summary, spelling.ran) == (
+        {"word": "abcd"},
+        [0, 1, 2, 3, 1],
+    )
 
 
 def test_a_draining_runner_finishes_its_shard_and_takes_no_more(spelling):

@@ -71,7 +71,9 @@ def test_an_adapter_cannot_name_a_folder_or_a_module_on_the_server(client, model
     with pytest.raises(InputError, match="of the kind 'XLORA'"):
         scores(client, edited(adapter, tmp_path / "mixture", "adapter_config.json", peft_type="XLORA"))
     changes = {"megatron_config": {"a": 1}, "megatron_core": "no_such_module"}
-    assert scores(client, edited(adapter, tmp_path / "odd", "adapter_config.json", **changes)) == scores(client, adapter)
+    assert scores(client, edited(adapter, tmp_path / "odd", "adapter_config.json", **changes)) == scores(
+        client, adapter
+    )
 
 
 def test_settings_lose_their_pointers_and_nothing_else(tmp_path):
