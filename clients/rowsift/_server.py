@@ -51,13 +51,14 @@ class Server:
             private = tempfile.mkdtemp(
                 prefix="rowsift-", dir="/tmp" if len(tempfile.gettempdir()) > _MAX_TEMP_PATH else None
             )
+            variables = environment(store if is_url(store) else root, token) | ({} if listen else _PRIVATE)
             # In its own session, so that an interrupted notebook cell does not take the services with it.
             self._process = subprocess.Popen(
                 [*command(services, listen or f"unix:{private}/socket"), "--json", f"--private={private}"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env=environment(store if is_url(store) else root, token) | ({} if listen else _PRIVATE),
+                env=variables,
                 start_new_session=True,
             )
         self._end = weakref.finalize(self, _end, self._process, private)
