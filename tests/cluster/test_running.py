@@ -125,7 +125,8 @@ def test_an_evicted_pod_is_explained_and_replaced(release, team, caplog):
         ({"image": "rowsift:typo"}, PreconditionError, "cannot pull its image, rowsift:typo"),
         ({"resources": {"limits": {"memory": "200Mi"}}}, NoRoomError, "ran out of memory: its limit is 200 MiB"),
         ({"resources": {"limits": {"memory": "9Ti"}}}, NoRoomError, "No node has room.*Insufficient memory"),
-        ({"securityContext": {"privileged": True}}, PreconditionError, "does not start the workers.*PodSecurity"),
+        ({"securityContext": {"runAsUser": 0}}, PreconditionError, "does not start the workers.*PodSecurity"),
+        ({"securityContext": {"privileged": True}}, PreconditionError, "refuses a request for workers.*privileged"),
     ],
 )
 def test_a_pod_that_cannot_work_fails_the_job_in_words(release, team, model, change, error, message):
