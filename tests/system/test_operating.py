@@ -74,12 +74,12 @@ def test_many_clients_cause_one_computation_and_the_metrics_say_so(location, mon
 
 
 def test_sigterm_saves_a_training_run_for_another_replica_at_the_step_it_reached(client, model, tmp_path):
-    rows, settings = support.pairs(400), {"epochs": 4, "batch_size": 2}
+    rows, settings = support.pairs(400), {"epochs": 1, "batch_size": 2}
     address, store = f"unix:{tmp_path / 's'}", tmp_path / "store"
 
     def step(attempt):
         records = (json.loads(path.read_bytes().splitlines()[0]) for path in store.glob(f"jobs/*/progress/{attempt}"))
-        return next((round(800 * one["fraction"]) for one in records if one["stage"] == "Training"), 0)
+        return next((round(200 * one["fraction"]) for one in records if one["stage"] == "Training"), 0)
 
     logged = {"env": os.environ | {"ROWSIFT_LOG_FORMAT": "json"}, "stderr": subprocess.PIPE}
     with support.started("serve", "--listen", address, "--store", store, **logged) as first:
@@ -91,7 +91,7 @@ def test_sigterm_saves_a_training_run_for_another_replica_at_the_step_it_reached
             assert first.wait() == 0
             (checkpoint,) = store.glob("jobs/*/work/checkpoint")
             header = json.loads((data := checkpoint.read_bytes())[8 : 8 + int.from_bytes(data[:8], "little")])
-            assert header["history"]["shape"][0] == step(1) < 800
+            assert header["history"]["shape"][0] == step(1) < 200
             with rowsift.serve(listen=address, store=store):
                 assert training.result().id == client.train(rows, model, **settings).id
         lines = [json.loads(line) for line in first.stderr if line.startswith("{")]

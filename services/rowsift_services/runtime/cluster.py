@@ -16,6 +16,8 @@ from rowsift_services.runtime.pods import Trouble
 
 _TEMPLATE = "ROWSIFT_WORKER_POD"
 _JOB_LABEL, _LAUNCH_LABEL = "rowsift/job", "rowsift/launch"
+# A label cannot hold a whole id.
+_LABEL_LENGTH = 32
 _RETRIES_PER_WORKER = 2
 _API_SECONDS, _PATIENCE_SECONDS = 20, 120
 # An image that has not come by now is misnamed or forbidden, and not merely slow.
@@ -117,18 +119,27 @@ def check() -> None:
     _ask(core.list_namespaced_pod, limit=1)
 
 
+def clear(job_id: str) -> None:
+    """An earlier attempt's Job outlives its runner when only the container restarts."""
+    _delete(f"{_JOB_LABEL}={job_id[:_LABEL_LENGTH]}")
+
+
+def _delete(selector: str) -> None:
+    # If the API is away, the Job runs to its end and expires.
+    with suppress(RowsiftError):
+        # By default a Job's pods outlive it.
+        _ask(_apis()[0].delete_collection_namespaced_job, label_selector=selector, propagation_policy="Background")
+
+
 class IndexedJob:
     def __init__(self, launch: Launch, *, uses_device: bool) -> None:
         self._batch, self._core = _apis()
-        # A label's value holds at most 63 characters.
-        labels = {_JOB_LABEL: launch.job.id[:32], _LAUNCH_LABEL: launch.id}
+        labels = {_JOB_LABEL: launch.job.id[:_LABEL_LENGTH], _LAUNCH_LABEL: launch.id}
         body = _manifest(labels, launch.arguments, len(launch.shares), launch.ranks, uses_device)
         self._name, self._selector = body["metadata"]["name"], ",".join(map("=".join, labels.items()))
         self._last_running = time.monotonic()
         self._stuck_since: float | None = None
         self._lost: dict[str, Trouble] = {}
-        # An earlier attempt's Job outlives its runner when only the container restarts.
-        self._delete(f"{_JOB_LABEL}={labels[_JOB_LABEL]}")
         _ask(self._batch.create_namespaced_job, body=body)
 
     def poll(self) -> Sighting:
@@ -147,9 +158,7 @@ class IndexedJob:
         return Sighting(bool(outcomes & {"Complete", "Failed"}), note, lost.as_error() if lost else None)
 
     def close(self) -> None:
-        # If the API is away, the Job runs to its end and expires.
-        with suppress(RowsiftError):
-            self._delete(self._selector)
+        _delete(self._selector)
 
     def _waiting(self, found: list[pods.Pod]) -> Trouble | None:
         """Why workers have not started. It raises for those that have died for good, or have waited too long."""
@@ -186,11 +195,3 @@ class IndexedJob:
 
     def _list(self, method: Callable[..., Any], **selector: str) -> list[dict[str, Any]]:
         return (_ask(method, **selector) or {}).get("items", [])
-
-    def _delete(self, selector: str) -> None:
-        # By default a Job's pods outlive it.
-        _ask(
-            self._batch.delete_collection_namespaced_job,
-            label_selector=selector,
-            propagation_policy="Background",
-        )

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from rowsift.errors import BusyError, CancelledError, InputError
-from rowsift_services.runtime import failures, leases, logs, manifests, metrics, settings, usage
+from rowsift_services.runtime import cluster, failures, leases, logs, manifests, metrics, settings, usage
 from rowsift_services.runtime.failures import Interrupted
 from rowsift_services.runtime.jobs import Job, Status
 from rowsift_services.runtime.logs import log
@@ -121,6 +121,8 @@ def _complete(task: Task[Any]) -> None:
     # An attempt whose lease ran out may only have been slow, and its workers may have outlived it.
     for earlier in range(1, task.attempt):
         _retire(job, earlier)
+    if task.attempt > 1 and cluster.is_set_up():
+        cluster.clear(job.id)
     try:
         for stage in range(len(task.stages)):
             Pass(task, stage, progress).complete()

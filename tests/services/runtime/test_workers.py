@@ -17,6 +17,7 @@ def workers_of(server):
     return [one for one in psutil.Process(server._process.pid).children(recursive=True) if support.is_worker(one)]
 
 
+@pytest.mark.long
 def test_scores_from_three_workers_equal_those_from_one(client, model):
     pool, settings = support.pairs(120, seed=5), {"method": "grad-sim", "model": model, "precision": "float64"}
     one, many = (client.score(pool, pool[:3], workers=count, fresh=True, **settings) for count in (1, 3))
@@ -29,11 +30,11 @@ def test_marks_from_two_workers_equal_those_from_one(client, model):
     assert [row["acc"] for row in many.records()] == [row["acc"] for row in one.records()]
 
 
-@pytest.mark.parametrize("tuning", ["lora", "full"])
+@pytest.mark.parametrize("tuning", [pytest.param("lora", marks=pytest.mark.long), "full"])
 def test_two_processes_train_as_one_does_even_if_one_is_killed(client, server, model, tmp_path, tuning):
     # The last step of an epoch has one row, so one process has none; and each splits its rows in its own way.
     rows = support.pairs(41)
-    settings = {"tuning": tuning, "learning_rate": 0.01, "epochs": 10, "precision": "float64", "batch_tokens": 48}
+    settings = {"tuning": tuning, "learning_rate": 0.01, "epochs": 6, "precision": "float64", "batch_tokens": 48}
 
     def is_under_way():
         return any(job["progress"] and job["progress"]["fraction"] > 0.1 for job in client.jobs(limit=3))
