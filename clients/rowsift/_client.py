@@ -8,14 +8,14 @@ from rowsift import _outputs, _terminal
 from rowsift._artifact import Artifact, check_model_folder
 from rowsift._connection import Connection
 from rowsift._operations import Operations
-from rowsift._places import StrPath
+from rowsift._places import StrPath, expanded
 from rowsift._sources import model_inputs
 from rowsift._steps import build, encoding
 from rowsift._variant_steps import Names, VariantSteps
 from rowsift._wire import TLS_SCHEME, from_struct
 from rowsift.errors import InputError
 from rowsift.v1 import common_pb2, scoring_pb2
-from rowsift.workflows import _augment, _curate, _demo, _export, _robustness, _sage
+from rowsift.workflows import _augment, _curate, _demo, _export, _robustness, _sage, _scoring
 
 # A path, a folder, a hub id, an artifact or its id, a list of dicts, a pandas frame or a `datasets.Dataset`.
 Rows = Any
@@ -68,6 +68,9 @@ class Client(Operations):
         model: Model | None = None,
         parameters: str | None = None,
         options: Mapping[str, Any] | None = None,
+        aggregate: str | None = None,
+        block: int | None = None,
+        checkpoints: Sequence[Model] = (),
         output: StrPath | None = None,
         columns: Mapping[str, str] | None = None,
         precision: str = "auto",
@@ -80,28 +83,27 @@ class Client(Operations):
     ) -> Artifact:
         """Scores every pool row against the references. Its records have `row`, `score`, `skipped` and `row_hash`.
 
-        `parameters` is "all", "lora" or a regular expression, and `options` are the method's own.
+        `parameters` is "all", "lora", "all-linear" or a regular expression, and `options` are the method's own.
+        `aggregate` is "mean", "max", "pooled", "group" or "matrix"; the last two add `scores`, of which a gradient
+        method computes `block` in each pass. `checkpoints` are earlier ones of `model`, oldest first.
         """
+        earlier = _robustness.several(checkpoints)
         if output is not None:
-            _outputs.check_file(output, (pool, reference, template, *model_inputs(model)))
+            files = (file for one in (model, *earlier) for file in model_inputs(one))
+            _outputs.check_file(output, (pool, reference, template, *files))
         steps = self._steps(columns, batch_tokens, fresh, workers)
         rows = steps.dataset(pool, "pool")
         references = None if reference is None else steps.dataset(reference, "references")
         steps.check_columns()
-        used = model is not None and steps.needs_model(method)
-        scores = steps.score(
-            "Scoring",
-            options,
-            pool=rows,
-            references=references,
+        plan = _scoring.Plan(
             method=method,
-            model=steps.model(model) if used else None,
-            parameters=parameters,
-            precision=precision,
-            encoding=encoding(template, max_length, eos),
+            options=options,
+            model=model,
+            checkpoints=earlier,
+            scoring={"parameters": parameters, "aggregate": aggregate, "block": block},
+            running={"precision": precision, "encoding": encoding(template, max_length, eos)},
         )
-        if model is not None and not used:
-            steps.notice(f"{method} needs no model, so --model is ignored.")
+        scores = _scoring.Scoring(steps, plan).run(rows, references)
         return _saved(scores, output)
 
     def select(
@@ -113,6 +115,7 @@ class Client(Operations):
         drop: int | str | None = None,
         keep_tokens: int | None = None,
         temperature: float | None = None,
+        round_robin: bool = False,
         seed: int | None = None,
         model: Model | None = None,
         output: StrPath | None = None,
@@ -124,7 +127,8 @@ class Client(Operations):
     ) -> Artifact:
         """Keeps or drops the highest-scoring rows: a count, or a share such as "10%". The rows stay in pool order.
 
-        `keep_tokens` is a budget in `model`'s tokens. With a `temperature` the draw is Gumbel-top-k.
+        `keep_tokens` is a budget in `model`'s tokens. With a `temperature` the draw is Gumbel-top-k. With
+        `round_robin`, the references or groups of a score's `scores` take turns to pick.
         """
         if output is not None:
             _outputs.check_file(output, (pool, scores, template, *model_inputs(model)))
@@ -138,6 +142,7 @@ class Client(Operations):
             drop=drop,
             keep_tokens=keep_tokens,
             temperature=temperature,
+            round_robin=round_robin,
             seed=seed,
             model=steps.model(model) if model is not None and keep_tokens else None,
             encoding=encoding(template, max_length, eos),
@@ -150,6 +155,7 @@ class Client(Operations):
         model: Model,
         *,
         output: StrPath | None = None,
+        each_epoch: bool = False,
         columns: Mapping[str, str] | None = None,
         precision: str = "auto",
         template: StrPath | None = None,
@@ -162,21 +168,20 @@ class Client(Operations):
     ) -> Artifact:
         """Trains a LoRA adapter, or all weights with `tuning="full"`.
 
-        `settings` are those of `rowsift train`, such as `epochs`, `batch_size`, `learning_rate` and `seed`.
+        `settings` are those of `rowsift train`, such as `epochs`, `batch_size`, `learning_rate` and `seed`. With
+        `each_epoch`, the checkpoint after each earlier epoch is stored too, and saved as `output`/epoch-N.
         """
         if output is not None:
             check_model_folder(output, (data, *model_inputs(model)))
         steps = self._steps(columns, batch_tokens, fresh, workers)
         rows = steps.dataset(data, "data")
         steps.check_columns()
-        trained = steps.train(
-            "Training",
-            settings,
-            data=rows,
-            model=steps.model(model),
-            precision=precision,
-            encoding=encoding(template, max_length, eos),
-        )
+        spec = {"model": steps.model(model), "precision": precision, "encoding": encoding(template, max_length, eos)}
+        if not each_epoch:
+            return _saved(steps.train("Training", settings, data=rows, **spec), output)
+        *earlier, trained = steps.train_by_epoch("Training", settings, data=rows, **spec)
+        for epoch, checkpoint in enumerate(earlier, start=1):
+            _saved(checkpoint, output and expanded(output) / f"epoch-{epoch}")
         return _saved(trained, output)
 
     def eval(
@@ -243,6 +248,9 @@ class Client(Operations):
         method: str = "auto",
         parameters: str | None = None,
         options: Mapping[str, Any] | None = None,
+        aggregate: str | None = None,
+        block: int | None = None,
+        round_robin: bool = False,
         keep: int | str | None = None,
         keep_tokens: int | None = None,
         temperature: float | None = None,
@@ -277,7 +285,9 @@ class Client(Operations):
             examples=examples,
             model=model,
             options=options,
-            scoring={"method": method, "parameters": parameters},
+            method=method,
+            scoring={"parameters": parameters, "aggregate": aggregate, "block": block},
+            round_robin=round_robin,
             budget={"keep": "10%" if keep is None and keep_tokens is None else keep, "keep_tokens": keep_tokens},
             temperature=temperature,
             keep_leaks=keep_leaks,
@@ -434,6 +444,7 @@ class Client(Operations):
                 "needs_model": one.needs_model,
                 "needs_references": one.needs_references,
                 "options": from_struct(one.options),
+                "aggregates": list(one.aggregates),
                 "error": one.error or None,
             }
             for one in listed.methods

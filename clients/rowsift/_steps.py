@@ -14,7 +14,7 @@ from rowsift import _sources, _terminal
 from rowsift._artifact import Artifact, check_base
 from rowsift._connection import Connection
 from rowsift._places import StrPath
-from rowsift._wire import file_digest, to_struct
+from rowsift._wire import MOMENTS_FILE, STEPS_FILE, file_digest, to_struct
 from rowsift.errors import InputError, NotFoundError, _writing
 from rowsift.v1 import artifacts_pb2, common_pb2, evaluation_pb2, jobs_pb2, scoring_pb2, selection_pb2, training_pb2
 
@@ -128,13 +128,16 @@ class Steps:
         request = artifacts_pb2.ImportScoresRequest(spec=artifacts_pb2.ImportScoresSpec(file=file))
         return self._run("Reading the scores", self._to.artifacts.ImportScores, request)
 
-    def model(self, source: Any) -> Artifact:
+    def model(self, source: Any, *, with_training: bool = False) -> Artifact:
+        """`with_training` also sends a folder's optimiser state, which is twice the size of what was trained."""
         if found := self._existing(source, "model"):
             return found
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"Cannot use a {type(source).__name__} as the model. Give its folder or its hub id.")
         if folder := _sources.as_path(source):
             files, named = _sources.model_files(folder), _sources.adapter_base(folder)
+            if with_training:
+                files |= {name: folder / name for name in (MOMENTS_FILE, STEPS_FILE) if (folder / name).is_file()}
             base = self.model(named) if named else None
             if base:
                 check_base(folder, base)
@@ -149,10 +152,9 @@ class Steps:
             self._to.model_folders[model.id] = folder.resolve()
         return model
 
-    def needs_model(self, method: str) -> bool:
-        """An unknown method is left for the service to refuse."""
+    def method(self, name: str) -> scoring_pb2.Method | None:
         listed = self._to.call(self._to.scoring.ListMethods, scoring_pb2.ListMethodsRequest()).methods
-        return method == "auto" or any(one.name == method and one.needs_model for one in listed)
+        return next((one for one in listed if one.name == name), None)
 
     def score(self, label: str, options: Mapping[str, Any] | None, **spec: Any) -> Artifact:
         scores = self._run(label, self._to.scoring.Score, self._score_request(options, spec))
@@ -177,6 +179,16 @@ class Steps:
 
     def train(self, label: str, settings: Mapping[str, Any], **spec: Any) -> Artifact:
         return self._run(label, self._to.training.Train, self._train_request(settings, spec))
+
+    def train_by_epoch(self, label: str, settings: Mapping[str, Any], **spec: Any) -> list[Artifact]:
+        """One run, with the checkpoint at the end of each epoch."""
+        checkpoints = [self.train(f"{label}, epoch 1", settings, until_epoch=1, **spec)]
+        for epoch in range(2, checkpoints[0].spec["settings"]["epochs"] + 1):
+            earlier = checkpoints[-1]
+            checkpoints.append(
+                self.train(f"{label}, epoch {epoch}", settings, until_epoch=epoch, resume=earlier, **spec)
+            )
+        return checkpoints
 
     def check_train(self, settings: Mapping[str, Any], **spec: Any) -> None:
         request = self._train_request(settings, spec, validate_only=True)

@@ -18,6 +18,8 @@ SERVICES = ("artifacts", "scoring", "selection", "training", "evaluation", "vari
 TLS_SCHEME = "grpcs://"
 # Tells a gateway which service a call is for, where the method's name does not.
 SERVICE_HEADER = "rowsift-service"
+# What training leaves beside the weights, in a folder of its own so that no loader takes it for weights.
+MOMENTS_FILE, STEPS_FILE = "optimizer/moments.safetensors", "optimizer/steps.parquet"
 # The files of a model's folder that count: no pickles and no code.
 MODEL_FILES = re.compile(
     r"(adapter_)?model.*\.safetensors(\.index\.json)?|(adapter_|generation_|tokenizer_)?config\.json|tokenizer\..*"

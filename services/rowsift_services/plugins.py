@@ -1,22 +1,27 @@
 """What a scoring method or a variant type imports. This is the only public module of `rowsift_services`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
-from typing import Any, ClassVar, Literal, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rowsift.errors import InputError
 
-__all__ = ["Arrays", "InputError", "Item", "Method", "Pass", "Plan", "Shard", "VariantType"]
+if TYPE_CHECKING:
+    from rowsift_services.modeling.factors import RowGradients
+
+__all__ = ["AGGREGATES", "Arrays", "InputError", "Item", "Method", "Pass", "Plan", "Shard", "VariantType"]
 
 Arrays = Mapping[str, NDArray[Any]]
+# For a method whose last pass returns a column for each line of `Shard.weights`.
+AGGREGATES = ("mean", "max", "pooled", "group", "matrix")
 
 
 class Shard(Protocol):
-    """Some consecutive rows of the pool or the references. Rows that cannot be used are already left out.
+    """Some rows of the pool or the references, in order. Rows that cannot be used are already left out.
 
     Every list and every returned array follows the order of `positions`.
     """
@@ -30,38 +35,80 @@ class Shard(Protocol):
         """Each row as plain text. It is empty for a row that came as token ids."""
 
     @property
+    def conversations(self) -> list[list[dict[str, str]]]:
+        """Each row as turns with a `role` and a `content`. A text is one turn of the assistant; token ids have none."""
+
+    @property
     def reference_texts(self) -> list[str]:
-        """Every reference as plain text."""
+        """Every usable reference as plain text."""
+
+    @property
+    def weights(self) -> NDArray[np.float64]:
+        """[columns, references]: a column of scores is the sum of the references' scores, with these weights.
+
+        In a pass over the references, they are this shard's rows. In any other, they follow `reference_texts`.
+        """
+
+    @property
+    def pooled(self) -> bool:
+        """Whether references are to be averaged before they are scaled to length 1, and not after."""
 
     @property
     def results(self) -> Mapping[str, Arrays]:
         """What each earlier pass gave, by its name, reduced over all of its shards."""
 
     @property
-    def tokens(self) -> list[tuple[NDArray[np.int32], NDArray[np.bool_]]]:
-        """Each row's token ids, and which of them are targets. Needs a model, as do the members down to `skip`."""
-
-    @property
     def model(self) -> Any:
         """The transformers or peft model, frozen. Later jobs share it, so leave it as it was."""
+
+    @property
+    def tokenizer(self) -> Any:
+        """The model's tokenizer."""
+
+    @property
+    def batch_tokens(self) -> int:
+        """The most tokens that should go through the model at once."""
+
+    def next_token_logits(self, prompts: Sequence[Sequence[int]]) -> Iterator[tuple[int, NDArray[np.float64]]]:
+        """The index of each prompt, in any order, with the language model's logits for the token after it."""
+
+    @property
+    def tokens(self) -> list[tuple[NDArray[np.int32], NDArray[np.bool_]]]:
+        """Each row's token ids, and which are targets. This and the members down to `skip` need `reads_tokens`."""
+
+    @property
+    def reference_tokens(self) -> list[tuple[NDArray[np.int32], NDArray[np.bool_]]]:
+        """The same for every usable reference."""
 
     def losses(self) -> NDArray[np.float64]:
         """Each row's mean loss over its targets."""
 
-    def hidden_states(self) -> NDArray[np.float64]:
-        """The last layer's state at each row's last token: [rows, width]."""
+    def hidden_states(self, *, weighted: bool = False) -> NDArray[np.float64]:
+        """[rows, width]: the last layer's state at the last token, or its mean with the nth token weighted by n."""
 
-    def gradient_sum(self, *, unit: bool = False) -> Arrays:
-        """The sum of the gradients of the rows' losses, by parameter name. `unit` scales each to length 1 first."""
+    def gradient_sums(self, weights: ArrayLike, *, unit: bool = False) -> Arrays:
+        """Sums of the gradients of the rows' losses, [sums, ...] by parameter name, with weights [sums, rows].
 
-    def gradient_dots(self, direction: Arrays, *, unit: bool = False) -> NDArray[np.float64]:
-        """Each row's gradient dotted with a direction that is laid out like `gradient_sum`'s result."""
+        `unit` scales each row's gradient to length 1 first.
+        """
+
+    def gradient_dots(self, directions: Arrays, *, unit: bool = False) -> NDArray[np.float64]:
+        """[rows, directions]: each row's gradient dotted with directions laid out like `gradient_sums`' result."""
+
+    def visit_gradients(self, visit: Callable[["RowGradients"], None]) -> None:
+        """Calls `visit` with each parameter's gradients for some of the rows, until it has had them all."""
+
+    def moments(self, name: str) -> tuple[Any, Any]:
+        """Adam's first and second moment of a parameter, as tensors on the model's device."""
 
     def skip(self, index: int, reason: str) -> None:
         """Gives the shard's row at `index` no score, whatever the last pass returns for it."""
 
     def advance(self, rows: int) -> None:
         """Reports that more rows are done, and stops a cancelled job. The members above call it themselves."""
+
+    def notice(self, text: str) -> None:
+        """Tells the user something, once however many shards say it."""
 
 
 def _add(first: Arrays, second: Arrays) -> Arrays:
@@ -72,15 +119,20 @@ def _add(first: Arrays, second: Arrays) -> Arrays:
 class Pass:
     """One sweep over the pool or the references. Each shard's result is stored, so that a killed job resumes.
 
-    The last pass is over the pool, and its `run` returns a score for each row. Any other returns named arrays, which
-    `reduce` combines in shard order; by default they are added up. With `whole`, all rows come in one shard.
+    The last pass is over the pool, and its `run` returns scores: [rows, columns], or [rows] if there is one column. Any
+    other returns named arrays, which `reduce` combines in shard order; by default they are added up.
+
+    A pass over "results" has no rows and runs once, for what every worker must agree on. With `whole`, all rows come in
+    one shard. Many columns are scored in blocks, each with its own passes, except for those that are `shared` because
+    they do not depend on the references.
     """
 
     name: str
     run: Callable[[Shard], Mapping[str, ArrayLike] | ArrayLike]
-    over: Literal["pool", "references"] = "pool"
+    over: Literal["pool", "references", "results"] = "pool"
     reduce: Callable[[Arrays, Arrays], Arrays] = _add
     whole: bool = False
+    shared: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +146,16 @@ class Method:
     needs_references: ClassVar[bool] = True
     # Whether `--parameters` can change its scores.
     needs_gradients: ClassVar[bool] = True
+    # False for a method that gives the model text of its own making, so that rows are not encoded.
+    reads_tokens: ClassVar[bool] = True
+    # Whether the model is a causal language model, or one for sequence classification.
+    model_kind: ClassVar[Literal["language", "classifier"]] = "language"
+    # The hub id of a model that belongs to the method, and is not the one whose data is being chosen.
+    own_model: ClassVar[str | None] = None
+    # What the client does first: train to get Adam's moments, or fit a regressor to probes.
+    preparation: ClassVar[Literal["warm-up", "regressor"] | None] = None
+    # The values of `--aggregate` that it supports.
+    aggregates: ClassVar[Sequence[str]] = ("mean",)
     # What a score is. It is stored with the scores.
     meaning: ClassVar[str] = "Higher means that training on the row makes the references more likely."
     # Stored scores are reused until this changes, or a plug-in's source does.
@@ -101,6 +163,14 @@ class Method:
 
     def passes(self) -> Sequence[Pass]:
         raise NotImplementedError
+
+    def weigh(self, rates: Sequence[float | None]) -> Sequence[float]:
+        """The weight of each checkpoint's scores, from the mean learning rate that led to it, where that is known."""
+        return [1 / len(rates)] * len(rates)
+
+    def depends_on(self) -> str:
+        """Anything outside the request that the scores depend on, such as an endpoint's model."""
+        return ""
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ def inspect(file: Annotated[str, Argument(metavar="FILE", help="A file, a folder
 
 
 @app.command()
-@taking(flags.SCORING, flags.COLUMNS, flags.ENCODING, flags.RUNNING, flags.WORKERS, flags.EVERYWHERE)
+@taking(flags.SCORING, flags.CHECKPOINTS, flags.COLUMNS, flags.ENCODING, flags.RUNNING, flags.WORKERS, flags.EVERYWHERE)
 def score(pool: Pool, output: File, reference: Reference = None, model: AnyModel = None, **given: Any) -> None:
     """Score every row of a pool against references."""
     with session(given) as (client, say):
@@ -101,7 +101,7 @@ def select(
 
 
 @app.command()
-@taking(flags.TRAINING, flags.COLUMNS, flags.ENCODING, flags.RUNNING, flags.WORKERS, flags.EVERYWHERE)
+@taking(flags.TRAINING, flags.EPOCHS, flags.COLUMNS, flags.ENCODING, flags.RUNNING, flags.WORKERS, flags.EVERYWHERE)
 def train(
     data: Annotated[str, Argument(metavar="DATA", help="Rows to train on.")], model: Model, output: Folder, **given: Any
 ) -> None:

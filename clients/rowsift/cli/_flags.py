@@ -83,13 +83,25 @@ SCORING = [
     flag("method", str, "One of `rowsift methods`. [default: rep-sim with a model, bm25 without]", metavar="NAME"),
     flag("options", list[str], "A setting of the method.", "--option", metavar="KEY=VALUE"),
     flag(
-        "parameters", str, "Whose gradients count. [default: lora for an adapter, else all]", metavar="all|lora|REGEX"
+        "parameters",
+        str,
+        "Whose gradients count. [default: lora for an adapter, else all]",
+        metavar="all|lora|all-linear|REGEX",
     ),
+    flag("aggregate", str, "Over the references: mean (default), max, pooled, group or matrix.", metavar="NAME"),
+    flag("block", int, "References or groups in one gradient pass. [default: what fits in 2 GB]", min=1),
 ]
+CHECKPOINTS = [
+    flag(
+        "checkpoints", list[str], "An earlier checkpoint of --model. Give any number.", "--checkpoint", metavar="MODEL"
+    )
+]
+EPOCHS = [flag("each_epoch", bool, "Also save the earlier epochs' checkpoints, as DIR/epoch-N.", default=False)]
 BUDGET = [
     flag("keep", str, "Keep the best rows: a count or a share.", metavar="N|P%"),
     flag("keep_tokens", int, "Keep the best rows that fit this many of the model's tokens."),
     flag("temperature", float, "Draw by Gumbel-top-k, for variety. [default: plain top-k]"),
+    flag("round_robin", bool, "The references or groups take turns to pick.", default=False),
 ]
 TRAINING = [
     flag("tuning", str, "lora (default) or full.", metavar="NAME"),

@@ -35,6 +35,9 @@ class ScoreSpec(_message.Message):
     PARAMETERS_FIELD_NUMBER: _builtins.int
     PRECISION_FIELD_NUMBER: _builtins.int
     ENCODING_FIELD_NUMBER: _builtins.int
+    AGGREGATE_FIELD_NUMBER: _builtins.int
+    CHECKPOINTS_FIELD_NUMBER: _builtins.int
+    BLOCK_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     """The id of the dataset to score."""
     references: _builtins.str
@@ -44,12 +47,21 @@ class ScoreSpec(_message.Message):
     model: _builtins.str
     """The id of the model. A method that needs none ignores it, and leaves it out of the job's spec."""
     parameters: _builtins.str
-    """Whose gradients count: "all", "lora", or a regular expression searched for in parameter names.
+    """Whose gradients count: "all", "lora", "all-linear" (the weights of every linear layer but the head), or a regular
+    expression searched for in parameter names.
     Default: "lora" for an adapter and "all" otherwise.
     """
     precision: _builtins.str
     """"auto" (default), "float32", "bfloat16" or "float64". "auto" takes bfloat16 only where it is faster and ranks a
     sample of the pool as float32 does.
+    """
+    aggregate: _builtins.str
+    """How the references combine: "mean" (default), "max", "pooled" (scored against their average), "group" (a mean for
+    each subject or file, and the highest as the score) or "matrix" (one for each, and their mean as the score).
+    """
+    block: _builtins.int
+    """For gradient methods, how many references or groups share one pass over the pool. Each takes a float32 copy of the
+    chosen parameters. Default: as many as fit in 2 GB.
     """
     @_builtins.property
     def options(self) -> _struct_pb2.Struct:
@@ -58,6 +70,10 @@ class ScoreSpec(_message.Message):
     @_builtins.property
     def encoding(self) -> _common_pb2.Encoding:
         """How rows become tokens."""
+
+    @_builtins.property
+    def checkpoints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of earlier checkpoints of the model, oldest first. The method weighs and sums their scores with the model's."""
 
     def __init__(
         self,
@@ -70,11 +86,18 @@ class ScoreSpec(_message.Message):
         parameters: _builtins.str | None = ...,
         precision: _builtins.str | None = ...,
         encoding: _common_pb2.Encoding | None = ...,
+        aggregate: _builtins.str | None = ...,
+        checkpoints: _abc.Iterable[_builtins.str] | None = ...,
+        block: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_method", b"_method", "_model", b"_model", "_parameters", b"_parameters", "_precision", b"_precision", "_references", b"_references", "encoding", b"encoding", "method", b"method", "model", b"model", "options", b"options", "parameters", b"parameters", "precision", b"precision", "references", b"references"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_aggregate", b"_aggregate", "_block", b"_block", "_method", b"_method", "_model", b"_model", "_parameters", b"_parameters", "_precision", b"_precision", "_references", b"_references", "aggregate", b"aggregate", "block", b"block", "encoding", b"encoding", "method", b"method", "model", b"model", "options", b"options", "parameters", b"parameters", "precision", b"precision", "references", b"references"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_method", b"_method", "_model", b"_model", "_parameters", b"_parameters", "_precision", b"_precision", "_references", b"_references", "encoding", b"encoding", "method", b"method", "model", b"model", "options", b"options", "parameters", b"parameters", "pool", b"pool", "precision", b"precision", "references", b"references"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_aggregate", b"_aggregate", "_block", b"_block", "_method", b"_method", "_model", b"_model", "_parameters", b"_parameters", "_precision", b"_precision", "_references", b"_references", "aggregate", b"aggregate", "block", b"block", "checkpoints", b"checkpoints", "encoding", b"encoding", "method", b"method", "model", b"model", "options", b"options", "parameters", b"parameters", "pool", b"pool", "precision", b"precision", "references", b"references"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__aggregate: _TypeAlias = _typing.Literal["aggregate"]  # noqa: Y015
+    _WhichOneofArgType__aggregate: _TypeAlias = _typing.Literal["_aggregate", b"_aggregate"]  # noqa: Y015
+    _WhichOneofReturnType__block: _TypeAlias = _typing.Literal["block"]  # noqa: Y015
+    _WhichOneofArgType__block: _TypeAlias = _typing.Literal["_block", b"_block"]  # noqa: Y015
     _WhichOneofReturnType__method: _TypeAlias = _typing.Literal["method"]  # noqa: Y015
     _WhichOneofArgType__method: _TypeAlias = _typing.Literal["_method", b"_method"]  # noqa: Y015
     _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
@@ -85,6 +108,10 @@ class ScoreSpec(_message.Message):
     _WhichOneofArgType__precision: _TypeAlias = _typing.Literal["_precision", b"_precision"]  # noqa: Y015
     _WhichOneofReturnType__references: _TypeAlias = _typing.Literal["references"]  # noqa: Y015
     _WhichOneofArgType__references: _TypeAlias = _typing.Literal["_references", b"_references"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__aggregate) -> _WhichOneofReturnType__aggregate | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__block) -> _WhichOneofReturnType__block | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__method) -> _WhichOneofReturnType__method | None: ...
     @_typing.overload
@@ -213,6 +240,9 @@ class Method(_message.Message):
     NEEDS_REFERENCES_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    AGGREGATES_FIELD_NUMBER: _builtins.int
+    OWN_MODEL_FIELD_NUMBER: _builtins.int
+    PREPARATION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The value for ScoreSpec.method."""
     description: _builtins.str
@@ -223,9 +253,19 @@ class Method(_message.Message):
     """Whether it reads references."""
     error: _builtins.str
     """Why the method cannot be used, if its plug-in does not load."""
+    own_model: _builtins.str
+    """The hub id of the model that the method was made for, if it has one. The client imports it."""
+    preparation: _builtins.str
+    """What the client must do first, with the method's options: "warm-up" trains a model that has no optimiser state, and
+    "regressor" fits one to the scores of "mates-probe".
+    """
     @_builtins.property
     def options(self) -> _struct_pb2.Struct:
         """Each option with its default."""
+
+    @_builtins.property
+    def aggregates(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The values of ScoreSpec.aggregate that it takes."""
 
     def __init__(
         self,
@@ -236,13 +276,25 @@ class Method(_message.Message):
         needs_references: _builtins.bool = ...,
         options: _struct_pb2.Struct | None = ...,
         error: _builtins.str | None = ...,
+        aggregates: _abc.Iterable[_builtins.str] | None = ...,
+        own_model: _builtins.str | None = ...,
+        preparation: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "error", b"error", "options", b"options"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_own_model", b"_own_model", "_preparation", b"_preparation", "error", b"error", "options", b"options", "own_model", b"own_model", "preparation", b"preparation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "description", b"description", "error", b"error", "name", b"name", "needs_model", b"needs_model", "needs_references", b"needs_references", "options", b"options"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_own_model", b"_own_model", "_preparation", b"_preparation", "aggregates", b"aggregates", "description", b"description", "error", b"error", "name", b"name", "needs_model", b"needs_model", "needs_references", b"needs_references", "options", b"options", "own_model", b"own_model", "preparation", b"preparation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__error: _TypeAlias = _typing.Literal["error"]  # noqa: Y015
     _WhichOneofArgType__error: _TypeAlias = _typing.Literal["_error", b"_error"]  # noqa: Y015
+    _WhichOneofReturnType__own_model: _TypeAlias = _typing.Literal["own_model"]  # noqa: Y015
+    _WhichOneofArgType__own_model: _TypeAlias = _typing.Literal["_own_model", b"_own_model"]  # noqa: Y015
+    _WhichOneofReturnType__preparation: _TypeAlias = _typing.Literal["preparation"]  # noqa: Y015
+    _WhichOneofArgType__preparation: _TypeAlias = _typing.Literal["_preparation", b"_preparation"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__error) -> _WhichOneofReturnType__error | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__own_model) -> _WhichOneofReturnType__own_model | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__preparation) -> _WhichOneofReturnType__preparation | None: ...
 
 Global___Method: _TypeAlias = Method  # noqa: Y015

@@ -54,7 +54,8 @@ class ScoringServiceServicer(object):
     def Score(self, request, context):
         """Starts a job that makes a "scores" artifact: "scores.parquet" has row, score, skipped and row_hash for every pool
         row, in pool order. Higher means that training on the row makes the references more likely. A row that cannot be
-        scored has a null score and a reason. INVALID_ARGUMENT for an unknown method or option. Safe to retry.
+        scored has a null score and a reason. "group" and "matrix" add the list "scores".
+        INVALID_ARGUMENT for an unknown method or option. Safe to retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -36,7 +36,8 @@ class ScoringServiceStub:
     Score: _grpc.UnaryUnaryMultiCallable[_scoring_pb2.ScoreRequest, _scoring_pb2.ScoreResponse]
     """Starts a job that makes a "scores" artifact: "scores.parquet" has row, score, skipped and row_hash for every pool
     row, in pool order. Higher means that training on the row makes the references more likely. A row that cannot be
-    scored has a null score and a reason. INVALID_ARGUMENT for an unknown method or option. Safe to retry.
+    scored has a null score and a reason. "group" and "matrix" add the list "scores".
+    INVALID_ARGUMENT for an unknown method or option. Safe to retry.
     """
     ListMethods: _grpc.UnaryUnaryMultiCallable[_scoring_pb2.ListMethodsRequest, _scoring_pb2.ListMethodsResponse]
     """Lists the methods that this server has, plug-ins included."""
@@ -49,7 +50,8 @@ class ScoringServiceAsyncStub(ScoringServiceStub):
     Score: _aio.UnaryUnaryMultiCallable[_scoring_pb2.ScoreRequest, _scoring_pb2.ScoreResponse]  # type: ignore[assignment]
     """Starts a job that makes a "scores" artifact: "scores.parquet" has row, score, skipped and row_hash for every pool
     row, in pool order. Higher means that training on the row makes the references more likely. A row that cannot be
-    scored has a null score and a reason. INVALID_ARGUMENT for an unknown method or option. Safe to retry.
+    scored has a null score and a reason. "group" and "matrix" add the list "scores".
+    INVALID_ARGUMENT for an unknown method or option. Safe to retry.
     """
     ListMethods: _aio.UnaryUnaryMultiCallable[_scoring_pb2.ListMethodsRequest, _scoring_pb2.ListMethodsResponse]  # type: ignore[assignment]
     """Lists the methods that this server has, plug-ins included."""
@@ -65,7 +67,8 @@ class ScoringServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_scoring_pb2.ScoreResponse, _abc.Awaitable[_scoring_pb2.ScoreResponse]]:
         """Starts a job that makes a "scores" artifact: "scores.parquet" has row, score, skipped and row_hash for every pool
         row, in pool order. Higher means that training on the row makes the references more likely. A row that cannot be
-        scored has a null score and a reason. INVALID_ARGUMENT for an unknown method or option. Safe to retry.
+        scored has a null score and a reason. "group" and "matrix" add the list "scores".
+        INVALID_ARGUMENT for an unknown method or option. Safe to retry.
         """
 
     @_abc_1.abstractmethod

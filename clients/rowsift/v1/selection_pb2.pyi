@@ -36,6 +36,7 @@ class SelectSpec(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     ENCODING_FIELD_NUMBER: _builtins.int
     WHOLE_ROWS_FIELD_NUMBER: _builtins.int
+    ROUND_ROBIN_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     """The id of the dataset to choose from."""
     scores: _builtins.str
@@ -54,6 +55,8 @@ class SelectSpec(_message.Message):
     """The id of the model whose tokenizer counts keep_tokens."""
     whole_rows: _builtins.bool
     """Count rows uncut, as the "pretrain" objective reads them. Default: false."""
+    round_robin: _builtins.bool
+    """The references or groups take turns, and each picks its best row that is left. Needs scores with "scores"."""
     @_builtins.property
     def encoding(self) -> _common_pb2.Encoding:
         """How rows become tokens."""
@@ -71,13 +74,16 @@ class SelectSpec(_message.Message):
         model: _builtins.str | None = ...,
         encoding: _common_pb2.Encoding | None = ...,
         whole_rows: _builtins.bool | None = ...,
+        round_robin: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "_scores", b"_scores", "_seed", b"_seed", "_temperature", b"_temperature", "_whole_rows", b"_whole_rows", "budget", b"budget", "drop", b"drop", "encoding", b"encoding", "keep", b"keep", "keep_tokens", b"keep_tokens", "model", b"model", "scores", b"scores", "seed", b"seed", "temperature", b"temperature", "whole_rows", b"whole_rows"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "_round_robin", b"_round_robin", "_scores", b"_scores", "_seed", b"_seed", "_temperature", b"_temperature", "_whole_rows", b"_whole_rows", "budget", b"budget", "drop", b"drop", "encoding", b"encoding", "keep", b"keep", "keep_tokens", b"keep_tokens", "model", b"model", "round_robin", b"round_robin", "scores", b"scores", "seed", b"seed", "temperature", b"temperature", "whole_rows", b"whole_rows"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "_scores", b"_scores", "_seed", b"_seed", "_temperature", b"_temperature", "_whole_rows", b"_whole_rows", "budget", b"budget", "drop", b"drop", "encoding", b"encoding", "keep", b"keep", "keep_tokens", b"keep_tokens", "model", b"model", "pool", b"pool", "scores", b"scores", "seed", b"seed", "temperature", b"temperature", "whole_rows", b"whole_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "_round_robin", b"_round_robin", "_scores", b"_scores", "_seed", b"_seed", "_temperature", b"_temperature", "_whole_rows", b"_whole_rows", "budget", b"budget", "drop", b"drop", "encoding", b"encoding", "keep", b"keep", "keep_tokens", b"keep_tokens", "model", b"model", "pool", b"pool", "round_robin", b"round_robin", "scores", b"scores", "seed", b"seed", "temperature", b"temperature", "whole_rows", b"whole_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
     _WhichOneofArgType__model: _TypeAlias = _typing.Literal["_model", b"_model"]  # noqa: Y015
+    _WhichOneofReturnType__round_robin: _TypeAlias = _typing.Literal["round_robin"]  # noqa: Y015
+    _WhichOneofArgType__round_robin: _TypeAlias = _typing.Literal["_round_robin", b"_round_robin"]  # noqa: Y015
     _WhichOneofReturnType__scores: _TypeAlias = _typing.Literal["scores"]  # noqa: Y015
     _WhichOneofArgType__scores: _TypeAlias = _typing.Literal["_scores", b"_scores"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
@@ -90,6 +96,8 @@ class SelectSpec(_message.Message):
     _WhichOneofArgType_budget: _TypeAlias = _typing.Literal["budget", b"budget"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__model) -> _WhichOneofReturnType__model | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__round_robin) -> _WhichOneofReturnType__round_robin | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__scores) -> _WhichOneofReturnType__scores | None: ...
     @_typing.overload

@@ -30,12 +30,18 @@ class TrainSpec(_message.Message):
     SETTINGS_FIELD_NUMBER: _builtins.int
     PRECISION_FIELD_NUMBER: _builtins.int
     ENCODING_FIELD_NUMBER: _builtins.int
+    UNTIL_EPOCH_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     data: _builtins.str
     """The id of the dataset to train on."""
     model: _builtins.str
     """The id of the model to start from. An adapter is trained further, or merged first when tuning is "full"."""
     precision: _builtins.str
     """"auto" (default), "float32", "bfloat16" or "float64". Trained weights are never kept below float32."""
+    until_epoch: _builtins.int
+    """Ends the run after this epoch of its schedule, so that the result is a checkpoint. Default: the last."""
+    resume: _builtins.str
+    """The id of such a checkpoint, with an otherwise equal spec, to go on from. The result is the same without it."""
     @_builtins.property
     def settings(self) -> Global___TrainSettings:
         """How to train."""
@@ -52,14 +58,25 @@ class TrainSpec(_message.Message):
         settings: Global___TrainSettings | None = ...,
         precision: _builtins.str | None = ...,
         encoding: _common_pb2.Encoding | None = ...,
+        until_epoch: _builtins.int | None = ...,
+        resume: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_precision", b"_precision", "encoding", b"encoding", "precision", b"precision", "settings", b"settings"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_precision", b"_precision", "_resume", b"_resume", "_until_epoch", b"_until_epoch", "encoding", b"encoding", "precision", b"precision", "resume", b"resume", "settings", b"settings", "until_epoch", b"until_epoch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_precision", b"_precision", "data", b"data", "encoding", b"encoding", "model", b"model", "precision", b"precision", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_precision", b"_precision", "_resume", b"_resume", "_until_epoch", b"_until_epoch", "data", b"data", "encoding", b"encoding", "model", b"model", "precision", b"precision", "resume", b"resume", "settings", b"settings", "until_epoch", b"until_epoch"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__precision: _TypeAlias = _typing.Literal["precision"]  # noqa: Y015
     _WhichOneofArgType__precision: _TypeAlias = _typing.Literal["_precision", b"_precision"]  # noqa: Y015
+    _WhichOneofReturnType__resume: _TypeAlias = _typing.Literal["resume"]  # noqa: Y015
+    _WhichOneofArgType__resume: _TypeAlias = _typing.Literal["_resume", b"_resume"]  # noqa: Y015
+    _WhichOneofReturnType__until_epoch: _TypeAlias = _typing.Literal["until_epoch"]  # noqa: Y015
+    _WhichOneofArgType__until_epoch: _TypeAlias = _typing.Literal["_until_epoch", b"_until_epoch"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__precision) -> _WhichOneofReturnType__precision | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__resume) -> _WhichOneofReturnType__resume | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__until_epoch) -> _WhichOneofReturnType__until_epoch | None: ...
 
 Global___TrainSpec: _TypeAlias = TrainSpec  # noqa: Y015
 

@@ -12,7 +12,7 @@ from rowsift._places import StrPath
 from rowsift._steps import Steps
 from rowsift.errors import InputError
 from rowsift.v1.common_pb2 import Encoding
-from rowsift.workflows import _findings
+from rowsift.workflows import _findings, _scoring
 from rowsift.workflows._findings import Arm
 
 FILES = ("selected.jsonl", "summary.json", "report.html")
@@ -27,7 +27,9 @@ class Plan:
     benchmark: Any
     examples: Any
     model: Any
+    method: str
     scoring: Mapping[str, Any]
+    round_robin: bool
     options: Mapping[str, Any] | None
     budget: Mapping[str, Any]
     temperature: float | None
@@ -84,17 +86,23 @@ class _Curation:
     def carry_out(self) -> dict[str, Any]:
         """Whatever can fail in seconds comes before whatever takes hours."""
         steps, plan = self._steps, self._plan
-        scoring = {"pool": self._pool, **plan.scoring, **self._running}
-        steps.check_score(plan.options, references=self._references, **scoring)
+        running = {"precision": plan.precision, "encoding": plan.encoding}
+        wanted = _scoring.Plan(plan.method, plan.options, self._model, (), plan.scoring, running, model_is_trained=True)
+        scoring = _scoring.Scoring(steps, wanted)
+        scoring.check(self._pool, self._references)
+        if plan.round_robin and plan.scoring["aggregate"] not in ("group", "matrix"):
+            raise InputError("--round-robin needs a score for each reference. Give --aggregate matrix or group.")
         steps.check_train(plan.training, data=self._pool, **self._running)
         pool = self._screened(self._pool, "pool")
         references = self._references and self._screened(self._references, "references")
         draws = [self._select(pool, seed=self._seed + number) for number in range(1, plan.draws + 1)]
         untrained = self._evaluate("the untrained model", self._model) if plan.train else None
 
-        scores = steps.score("Scoring", plan.options, references=references, **scoring)
+        scores = scoring.run(self._pool, references, trainable=pool)
         method = scores.summary["method"]
-        self.selected = self._select(pool, scores=scores, temperature=plan.temperature, seed=42 + self._seed)
+        self.selected = self._select(
+            pool, scores=scores, temperature=plan.temperature, round_robin=plan.round_robin, seed=42 + self._seed
+        )
         arms, comparison = [], None
         if untrained:
             choices = [(method, "chosen", self.selected, 0)]

@@ -1,7 +1,9 @@
 """Reads a file of scores that any tool wrote."""
 
+import json
 import math
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -27,7 +29,12 @@ def read_scores(source: Source) -> pa.Table:
         raise InputError(f"{source.name} has no scores. Give one record for each pool row.")
     if missing := set(range(len(lines))) - lines.keys():
         raise InputError(f"{source.name} has no record for row {min(missing)}. Give one for each row, counted from 0.")
-    return pa.Table.from_pylist([lines[row] for row in range(len(lines))], tables.SCORES_SCHEMA)
+    # Every scored row must have its nulls in the same places, which are the references that could not be used.
+    shapes = {tuple(one is None for one in line.get("scores", ())) for line in lines.values() if "score" in line}
+    if len(shapes) > 1:
+        raise InputError(f"The 'scores' of {source.name} differ in length or in their nulls. Give all rows the same.")
+    schema = tables.COLUMNS_SCHEMA if any(shapes) else tables.SCORES_SCHEMA
+    return pa.Table.from_pylist([lines[row] for row in range(len(lines))], schema)
 
 
 def _line(record: Record, position: int) -> dict[str, Any]:
@@ -44,7 +51,13 @@ def _line(record: Record, position: int) -> dict[str, Any]:
         raise InputError(f"{record.place}: 'row' is {row}. Give a whole number, counted from 0.")
     if reason or values["score"] in (None, ""):
         return {"row": int(row), "skipped": reason or "the file gives it no score", "row_hash": row_hash}
-    return {"row": int(row), "score": _number(record, "score", values["score"]), "row_hash": row_hash}
+    line = {"row": int(row), "score": _number(record, "score", values["score"]), "row_hash": row_hash}
+    columns = values.get("scores")
+    with suppress(ValueError):
+        columns = json.loads(columns) if isinstance(columns, str) else columns
+    if isinstance(columns, list):
+        line["scores"] = [None if one is None else _number(record, "scores", one) for one in columns]
+    return line
 
 
 def _number(record: Record, name: str, value: Any) -> float:

@@ -35,6 +35,7 @@ SCHEMA = pa.schema(
     }
 )
 SCORES_SCHEMA = pa.schema({"row": pa.int64(), "score": pa.float64(), "skipped": pa.string(), "row_hash": pa.string()})
+COLUMNS_SCHEMA = SCORES_SCHEMA.append(pa.field("scores", pa.list_(pa.float64())))
 GROUP_ROWS, _GROUP_SIZE = 1024, 4_000_000
 _PREVIEW = 250
 
@@ -130,10 +131,10 @@ class Dataset:
         for start in range(0, len(self), GROUP_ROWS):
             yield self.entries(range(start, min(start + GROUP_ROWS, len(self))))
 
-    def shards(self, limit: int | None = None, min_rows: int = _MIN_SHARD_ROWS) -> list[range]:
-        """Runs of consecutive rows that hold about the same work."""
+    def shards(self, limit: int | None = None, min_rows: int = _MIN_SHARD_ROWS, *, few: bool = False) -> list[range]:
+        """Runs of consecutive rows that hold about the same work. With `few`, their number does not grow."""
         sizes = np.minimum(self.column("size")[:limit], _SIZE_CAP) + _ROW_OVERHEAD
-        wanted = max(_MIN_SHARDS, int(sizes.sum()) // _MAX_SHARD_SIZE)
+        wanted = _MIN_SHARDS if few else max(_MIN_SHARDS, int(sizes.sum()) // _MAX_SHARD_SIZE)
         count = max(1, min(wanted, len(sizes) // min_rows))
         cuts = np.searchsorted(np.cumsum(sizes), sizes.sum() * np.arange(1, count) / count)
         edges = np.unique([0, *cuts, len(sizes)]).tolist()

@@ -4,9 +4,9 @@ A linear layer with inputs a_t and output gradients d_t has the gradient G = sum
 <G, R> = sum_t d_t . (R a_t) and |G|^2 = sum_ts (d_t . d_s)(a_t . a_s), and G itself is never needed.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 from itertools import accumulate, combinations
 
 import torch
@@ -17,6 +17,8 @@ from rowsift_services.modeling.model import widened
 
 # Writing and reading back one entry of a gradient takes about as long as this many multiply-adds.
 _MEMORY_COST = 64
+# How many entries of rows' gradients are formed at once.
+_FORMED_ENTRIES = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,11 @@ class Rows:
             [values.unflatten(0, (len(self.counts), -1))] if self.even else [values[None, span] for span in self.spans]
         )
 
+    def part(self, rows: slice) -> tuple["Rows", slice]:
+        """Some consecutive rows, and their tokens."""
+        spans = self.spans[rows]
+        return Rows(self.counts[rows], self.device), slice(spans[0].start, spans[-1].stop)
+
     def sum(self, values: Tensor) -> Tensor:
         return torch.cat([widened(block).sum(1) for block in self.blocks(values)])
 
@@ -55,6 +62,8 @@ class Outer:
     left: Tensor
     right: Tensor
     rows: Rows
+    # Whether the left factor is the layer's input, as in GPT-2, and not its output's gradient.
+    transposed: bool = False
 
     def dot(self, direction: Tensor) -> Tensor:
         direction = direction.to(self.left.dtype)
@@ -78,13 +87,22 @@ class Outer:
         step = max(1, (self.left.numel() + self.right.numel()) // direction.numel())
         for lefts, rights in zip(self.rows.blocks(self.left), self.rows.blocks(self.right), strict=True):
             for left, right in zip(lefts.split(step), rights.split(step), strict=True):
-                formed = left.mT @ right if len(left) > 1 else matmul.linear(left[0].T, right[0].T)[None]
+                formed = _formed(left, right)
                 dots.append(_inner(formed, direction).double().sum(1))
                 squares.append(_inner(formed, formed).double().sum(1))
         return torch.cat(dots), torch.cat(squares)
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
-        total.addmm_(self.left.T.to(total.dtype), self.right * weights.to(total.dtype)[self.rows.owners, None])
+        left, right, by_token = self.left, self.right, weights.to(total.dtype)[self.rows.owners]
+        if not weights.all():
+            left, right, by_token = (one[by_token != 0] for one in (left, right, by_token))
+        total.addmm_(left.T.to(total.dtype), right * by_token[:, None])
+
+    def formed(self, rows: slice, shape: torch.Size) -> Tensor:
+        part, tokens = self.rows.part(rows)
+        pairs = zip(part.blocks(self.left[tokens]), part.blocks(self.right[tokens]), strict=True)
+        blocks = [_formed(widened(left), widened(right)) for left, right in pairs]
+        return blocks[0] if len(blocks) == 1 else torch.cat(blocks)
 
 
 @dataclass(frozen=True)
@@ -105,6 +123,11 @@ class Lookup:
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         total.index_add_(0, self.ids, self.right * weights.to(total.dtype)[self.rows.owners, None])
 
+    def formed(self, rows: slice, shape: torch.Size) -> Tensor:
+        (part, tokens), right = self.rows.part(rows), widened(self.right)
+        tables = right.new_zeros(len(part.counts), *shape)
+        return tables.index_put_((part.owners, self.ids[tokens]), right[tokens], accumulate=True)
+
 
 @dataclass(frozen=True)
 class Dense:
@@ -121,6 +144,9 @@ class Dense:
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         total += torch.tensordot(weights.to(total.dtype), self.values.to(total.dtype), dims=1)
 
+    def formed(self, rows: slice, shape: torch.Size) -> Tensor:
+        return widened(self.values[rows])
+
 
 Factor = Outer | Lookup | Dense
 
@@ -131,14 +157,107 @@ def squared_norms(uses: Sequence[Factor]) -> Tensor:
     return own + 2 * sum(_cross(one, other).double() for one, other in combinations(uses, 2))
 
 
-def dots_and_squares(uses: Sequence[Factor], direction: Tensor) -> tuple[Tensor, Tensor]:
-    if len(uses) == 1 and isinstance(uses[0], Outer) and uses[0].cheaper_formed():
-        return uses[0].dots_and_squares_by_forming(direction)
-    return dots(uses, direction), squared_norms(uses)
+@dataclass(frozen=True)
+class RowGradients:
+    """One parameter's gradients for some of a shard's rows, each that of the row's mean loss. Tensors are torch's."""
+
+    name: str
+    shape: torch.Size
+    # Which of the shard's rows, and how many tokens the model has read of each.
+    rows: list[int]
+    lengths: list[int]
+    # The factors are those of the rows' summed losses, and this turns each into a mean.
+    scales: Tensor
+    uses: Sequence[Factor]
+
+    @property
+    def device(self) -> torch.device:
+        return self.scales.device
+
+    def dots(self, directions: Tensor) -> Tensor:
+        """[rows, directions], for directions [directions, *shape]."""
+        if not self._forms_for(directions):
+            each = (sum(use.dot(direction).double() for use in self.uses) for direction in directions)
+            return torch.stack([torch.as_tensor(one) for one in each], 1) * self.scales[:, None]
+        return torch.cat([_products(formed, directions) for formed in self._summed()]) * self.scales[:, None]
+
+    def squared_norms(self) -> Tensor:
+        if (outer := self._outer) and outer.cheaper_formed():
+            return torch.cat([_inner(one, one).double().sum(1) for one in self._summed()]) * self.scales**2
+        return squared_norms(self.uses) * self.scales**2
+
+    def dots_and_squares(self, directions: Tensor) -> tuple[Tensor, Tensor]:
+        """Both, and no gradient is formed twice."""
+        outer = self._outer
+        if outer and len(directions) == 1 and outer.cheaper_formed():
+            dots, squares = outer.dots_and_squares_by_forming(directions[0])
+            return (dots * self.scales)[:, None], squares * self.scales**2
+        if outer and self._forms_for(directions):
+            parts = [(_products(one, directions), _inner(one, one).double().sum(1)) for one in self._summed()]
+            dots, squares = map(torch.cat, zip(*parts, strict=True))
+            return dots * self.scales[:, None], squares * self.scales**2
+        return self.dots(directions), self.squared_norms()
+
+    def add_to(self, totals: Tensor, weights: Tensor) -> None:
+        """Adds to totals [sums, *shape] the gradients with weights [sums, rows]."""
+        for total, own in zip(totals, weights * self.scales, strict=True):
+            for use in self.uses if own.any() else ():
+                use.add_to(total, own)
+
+    def formed(self) -> Iterator[tuple[list[int], Tensor]]:
+        """The gradients themselves, a few rows at a time: the rows, and [rows, *shape]."""
+        for part, formed in zip(self._parts(), self._summed(), strict=True):
+            yield self.rows[part], formed * self.scales[part].to(formed.dtype).view(-1, *[1] * len(self.shape))
+
+    def factors(self) -> tuple[Tensor, Tensor] | None:
+        """For the weight of one linear layer: left [tokens, m] and right [tokens, n], with no padding.
+
+        A row's gradient is the sum of its tokens' outer products, and the output's gradient is that of the mean loss.
+        """
+        if not (outer := self._outer):
+            return None
+        owners = outer.rows.owners
+        starts = torch.tensor([span.start for span in outer.rows.spans], device=self.device)
+        real = torch.arange(len(owners), device=self.device) - starts[owners] < starts.new_tensor(self.lengths)[owners]
+        left, right = widened(outer.left[real]), widened(outer.right[real])
+        scales = self.scales.to(left.dtype)[owners[real], None]
+        return (left, right * scales) if outer.transposed else (left * scales, right)
+
+    def rotated(self, left: Tensor, right: Tensor) -> "RowGradients":
+        """left^T G right for each gradient G of a linear layer, with square matrices."""
+        outer = self._outer
+        assert outer, f"{self.name} is not the weight of one linear layer"
+        ours = matmul.linear(widened(outer.left), left.T), matmul.linear(widened(outer.right), right.T)
+        return replace(self, uses=[Outer(*ours, outer.rows, outer.transposed)])
+
+    @property
+    def _outer(self) -> Outer | None:
+        return self.uses[0] if len(self.uses) == 1 and isinstance(self.uses[0], Outer) else None
+
+    def _forms_for(self, directions: Tensor) -> bool:
+        """A direction costs one product for each token; forming costs that once, and one for each row."""
+        if not (outer := self._outer):
+            return False
+        tokens, count = len(outer.left), len(directions)
+        return count * tokens > tokens + len(self.rows) * (count + _MEMORY_COST)
+
+    def _parts(self) -> list[slice]:
+        step = max(1, _FORMED_ENTRIES // self.shape.numel())
+        return [slice(start, start + step) for start in range(0, len(self.rows), step)]
+
+    def _summed(self) -> Iterator[Tensor]:
+        for part in self._parts():
+            yield reduce(torch.add, (use.formed(part, self.shape) for use in self.uses))
 
 
-def dots(uses: Sequence[Factor], direction: Tensor) -> Tensor:
-    return torch.stack([use.dot(direction).double() for use in uses]).sum(0)
+def _formed(left: Tensor, right: Tensor) -> Tensor:
+    """[rows, m, n], from [rows, tokens, m] and [rows, tokens, n]."""
+    return left.mT @ right if len(left) > 1 else matmul.linear(left[0].T, right[0].T)[None]
+
+
+def _products(formed: Tensor, directions: Tensor) -> Tensor:
+    """Summed a line at a time, since one float32 sum over a whole layer would drift."""
+    return torch.einsum("rmn,kmn->mrk", formed, directions.to(formed.dtype)).double().sum(0)
 
 
 def _inner(one: Tensor, other: Tensor) -> Tensor:

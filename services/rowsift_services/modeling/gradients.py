@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from rowsift.errors import InputError
-from rowsift_services.modeling import batching, factors, layers
+from rowsift_services.modeling import batching, layers
 from rowsift_services.modeling.batching import Batch
 from rowsift_services.modeling.encoding import Encoded
-from rowsift_services.modeling.factors import Dense, Factor, Rows
+from rowsift_services.modeling.factors import Dense, Factor, RowGradients, Rows
 from rowsift_services.modeling.model import Advance, LanguageModel, widened
 
 # Takes a parameter's name and the factors of each of its uses.
@@ -27,8 +28,12 @@ NORM_EPSILON = 1e-8
 
 def select_parameters(network: nn.Module, selector: str) -> dict[str, nn.Parameter]:
     """A tied parameter counts once, under its first name, and is selected if any of its names is."""
-    pattern = {"all": "", "lora": r"\blora_"}.get(selector, selector)
-    hits = {id(value) for name, value in network.named_parameters(remove_duplicate=False) if re.search(pattern, name)}
+    if selector == "all-linear":
+        head = set(network.get_output_embeddings().modules())  # type: ignore[operator]
+        hits = {id(one.weight) for one in network.modules() if isinstance(one, nn.Linear | Conv1D) and one not in head}
+    else:
+        pattern, every = {"all": "", "lora": r"\blora_"}.get(selector, selector), network.named_parameters
+        hits = {id(value) for name, value in every(remove_duplicate=False) if re.search(pattern, name)}
     named = dict(network.named_parameters())
     if not hits:
         sample = ", ".join(list(named)[:: max(1, len(named) // 4)][:4])
@@ -66,48 +71,86 @@ class Gradients:
         }
         self._layers = {module: roles for module, roles in fast.items() if roles}
 
-    def total(
-        self, rows: Sequence[Encoded], *, unit: bool, advance: Advance = lambda _: None
-    ) -> tuple[dict[str, Tensor], NDArray[np.float64]]:
-        """The sum of the rows' gradients, with `unit` each scaled to length 1 first; and their norms."""
-        total = {name: torch.zeros_like(widened(value)) for name, value in self._parameters.items()}
-        norms = np.zeros(len(rows))
+    def visit(
+        self, rows: Sequence[Encoded], visit: Callable[[RowGradients], None], advance: Advance = lambda _: None
+    ) -> None:
+        """Hands over each parameter's gradients as soon as a batch's backward pass has them."""
         for batch in batching.for_targets(rows, self._model.batch_tokens, self._model.device):
-            kept: dict[str, list[Factor]] = {}
-            self._backward(batch, kept.__setitem__)
-            squares = sum((factors.squared_norms(uses) for uses in kept.values()), self._zeros(batch))
-            weights = self._zeros(batch)
-            for slot, (index, count) in enumerate(zip(batch.indices, batch.counts, strict=True)):
-                slow = self._by_autograd(rows[index])
-                square = squares[slot] + sum(gradient.squared_norms()[0] for gradient in slow.values())
-                norms[index] = float(square.clamp(min=0).sqrt()) / count
-                weights[slot] = 1 / count / (norms[index] + NORM_EPSILON if unit else 1)
-                for name, gradient in slow.items():
-                    gradient.add_to(total[name], weights[slot, None])
-            for name, uses in kept.items():
-                for use in uses:
-                    use.add_to(total[name], weights)
+            self._visit_fast(rows, batch, visit)
+            for index in batch.indices:
+                for gradients in self._slow_of(rows, index):
+                    visit(gradients)
             advance(len(batch.indices))
-        return total, norms
 
-    def project(
-        self, rows: Sequence[Encoded], direction: Mapping[str, Any], *, unit: bool, advance: Advance = lambda _: None
-    ) -> NDArray[np.float64]:
-        """Each row's gradient, with `unit` scaled to length 1, dotted with a direction."""
-        results = np.zeros(len(rows))
-        direction = {name: torch.as_tensor(direction[name], device=self._model.device) for name in self._parameters}
+    def sums(
+        self, rows: Sequence[Encoded], weights: Any, *, unit: bool, advance: Advance = lambda _: None
+    ) -> dict[str, Tensor]:
+        """Sums of the rows' gradients with weights [sums, rows]; with `unit`, each is scaled to length 1 first."""
+        weights = torch.as_tensor(weights, dtype=torch.float64, device=self._model.device)
+        totals = {
+            name: widened(one.new_zeros(0)).new_zeros(len(weights), *one.shape)
+            for name, one in self._parameters.items()
+        }
+        if not unit:
+            self.visit(rows, lambda one: one.add_to(totals[one.name], weights[:, one.rows]), advance)
+            return totals
+        # A row's length is known only when the backward pass ends, so its factors are kept until then.
         for batch in batching.for_targets(rows, self._model.batch_tokens, self._model.device):
-            dots, squares = self._zeros(batch), self._zeros(batch)
-            add = partial(_add_products, direction, unit)
-            self._backward(batch, partial(add, dots, squares))
+            fast: list[RowGradients] = []
+            self._visit_fast(rows, batch, fast.append)
+            squares = sum((one.squared_norms() for one in fast), self._zeros(batch))
             for slot, index in enumerate(batch.indices):
-                for name, gradient in self._by_autograd(rows[index]).items():
-                    add(dots[slot : slot + 1], squares[slot : slot + 1], name, [gradient])
-            counts = np.array(batch.counts)
-            lengths = squares.clamp(min=0).sqrt().cpu().numpy() / counts + NORM_EPSILON if unit else 1
-            results[batch.indices] = dots.cpu().numpy() / counts / lengths
+                slow = self._slow_of(rows, index)
+                squares[slot] += sum(one.squared_norms()[0] for one in slow)
+                for one in slow:
+                    one.add_to(totals[one.name], weights[:, one.rows] / _lengths(squares[slot]))
+            for one in fast:
+                one.add_to(totals[one.name], weights[:, one.rows] / _lengths(squares))
             advance(len(batch.indices))
-        return results
+        return totals
+
+    def dots(
+        self, rows: Sequence[Encoded], directions: Mapping[str, Any], *, unit: bool, advance: Advance = lambda _: None
+    ) -> NDArray[np.float64]:
+        """[rows, directions]: each row's gradient, with `unit` scaled to length 1, dotted with each direction."""
+        device = self._model.device
+        tensors = {name: torch.as_tensor(directions[name], device=device) for name in self._parameters}
+        count = len(next(iter(tensors.values())))
+        dots, squares = (torch.zeros(len(rows), *more, dtype=torch.float64, device=device) for more in ([count], []))
+
+        def add(one: RowGradients) -> None:
+            if unit:
+                dot, square = one.dots_and_squares(tensors[one.name])
+                squares[one.rows] += square
+            else:
+                dot = one.dots(tensors[one.name])
+            dots[one.rows] += dot
+
+        self.visit(rows, add, advance)
+        return (dots / _lengths(squares)[:, None] if unit else dots).cpu().numpy()
+
+    def _visit_fast(self, rows: Sequence[Encoded], batch: Batch, visit: Callable[[RowGradients], None]) -> None:
+        lengths = [_tokens_read(rows[index]) for index in batch.indices]
+        scales = 1 / torch.tensor(batch.counts, dtype=torch.float64, device=self._model.device)
+
+        def hand_over(name: str, uses: list[Factor]) -> None:
+            visit(RowGradients(name, self._parameters[name].shape, batch.indices, lengths, scales, uses))
+
+        self._backward(batch, hand_over)
+
+    def _slow_of(self, rows: Sequence[Encoded], index: int) -> list[RowGradients]:
+        if not self.slow:
+            return []
+        row = rows[index]
+        scale = torch.tensor([1 / row.targets.sum()], dtype=torch.float64, device=self._model.device)
+        with self._unfrozen(self.slow) as values, torch.enable_grad():
+            found = self._differentiate(next(batching.for_targets([row], 0, self._model.device)), values)
+        # An expert that saw no token of the row has no gradient, which is a gradient of zero.
+        dense = (torch.zeros_like(value) if one is None else one for value, one in zip(values, found, strict=True))
+        return [
+            RowGradients(name, one.shape, [index], [_tokens_read(row)], scale, [Dense(one[None])])
+            for name, one in zip(self.slow, dense, strict=True)
+        ]
 
     def _zeros(self, batch: Batch) -> Tensor:
         return torch.zeros(len(batch.indices), dtype=torch.float64, device=self._model.device)
@@ -172,13 +215,6 @@ class Gradients:
             return Rows(batch.counts, output.device) if tokens == sum(batch.counts) else None
         return Rows([tokens // size] * size, output.device) if len(output) == size else None
 
-    def _by_autograd(self, row: Encoded) -> dict[str, Dense]:
-        if not self.slow:
-            return {}
-        with self._unfrozen(self.slow) as values, torch.enable_grad():
-            found = self._differentiate(next(batching.for_targets([row], 0, self._model.device)), values)
-        return {name: Dense(one[None]) for name, one in zip(self.slow, found, strict=True) if one is not None}
-
     @contextmanager
     def _unfrozen(self, names: Sequence[str]) -> Iterator[list[Tensor]]:
         values: list[Tensor] = [self._parameters[name].requires_grad_(True) for name in names]
@@ -214,12 +250,10 @@ class Gradients:
         return slow
 
 
-def _add_products(
-    direction: Mapping[str, Tensor], unit: bool, dots: Tensor, squares: Tensor, name: str, uses: list[Factor]
-) -> None:
-    if unit:
-        dot, square = factors.dots_and_squares(uses, direction[name])
-        dots += dot
-        squares += square
-    else:
-        dots += factors.dots(uses, direction[name])
+def _lengths(squares: Tensor) -> Tensor:
+    return squares.clamp(min=0).sqrt() + NORM_EPSILON
+
+
+def _tokens_read(row: Encoded) -> int:
+    """All those before its last target."""
+    return int(np.flatnonzero(row.targets)[-1])

@@ -19,7 +19,7 @@ def rule_for(module: nn.Module) -> Rule | None:
     if isinstance(module, nn.Linear):
         return lambda _, x, d, rows: Outer(d, x, rows)
     if isinstance(module, Conv1D):
-        return lambda _, x, d, rows: Outer(x, d, rows)
+        return lambda _, x, d, rows: Outer(x, d, rows, transposed=True)
     if isinstance(module, nn.Embedding):
         return _embedding
     if isinstance(module, nn.LayerNorm):

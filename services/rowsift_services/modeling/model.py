@@ -113,16 +113,33 @@ class LanguageModel:
         with self._head_input(batch):
             return self._forward(batch)
 
-    def hidden_states(self, rows: Sequence[Encoded], advance: Advance = lambda _: None) -> NDArray[np.float64]:
-        """The last layer's state at each row's last token: [rows, width]."""
+    def hidden_states(
+        self, rows: Sequence[Encoded], advance: Advance = lambda _: None, *, weighted: bool = False
+    ) -> NDArray[np.float64]:
+        """[rows, width]: the last layer's state at the last token, or its mean with the nth token weighted by n."""
         states: dict[int, NDArray[np.float64]] = {}
         # The state at end-of-text is unlike that at any word, so cut rows would otherwise rank as a class of their own.
         for batch in batching.for_last_tokens([row.closed() for row in rows], self.batch_tokens, self.device):
             with torch.no_grad(), self._head_input(batch) as seen:
                 self._forward(batch)
-            states.update(zip(batch.indices, seen[0][0].double().cpu().numpy(), strict=True))
+            found = seen[0].flatten(0, 1)[batch.positions]
+            if weighted:
+                numbers = torch.arange(1, batch.ids.shape[1] + 1, device=self.device)
+                weights = numbers * (numbers <= batch.positions[:, None] % len(numbers) + 1)
+                found = ((weights / weights.sum(1, keepdim=True).double())[:, None] @ seen[0].double())[:, 0]
+            states.update(zip(batch.indices, found.double().cpu().numpy(), strict=True))
             advance(len(batch.indices))
         return np.stack([states[index] for index in range(len(rows))])
+
+    def next_token_logits(
+        self, prompts: Sequence[Sequence[int]], advance: Advance = lambda _: None
+    ) -> Iterator[tuple[int, NDArray[np.float64]]]:
+        rows = [Encoded(np.array(ids, dtype=np.int32), np.zeros(len(ids), dtype=bool)) for ids in prompts]
+        for batch in batching.for_last_tokens(rows, self.batch_tokens, self.device):
+            with torch.no_grad():
+                logits = self.logits(batch).double().cpu().numpy()
+            yield from zip(batch.indices, logits, strict=True)
+            advance(len(batch.indices))
 
     def log_probabilities(self, rows: Sequence[Encoded], advance: Advance = lambda _: None) -> list[tuple[float, bool]]:
         """For each row, the log-probability of its targets, and whether each was the likeliest token."""
@@ -157,8 +174,8 @@ class LanguageModel:
         seen: list[Tensor] = []
 
         def narrow(_: object, inputs: tuple[Tensor, ...]) -> Tensor:
-            seen.append(inputs[0].flatten(0, 1)[batch.positions][None])
-            return seen[-1]
+            seen.append(inputs[0].detach())
+            return inputs[0].flatten(0, 1)[batch.positions][None]
 
         with self.head.register_forward_pre_hook(narrow):
             yield seen

@@ -1,6 +1,7 @@
 """Decides whether bfloat16 can be trusted to rank a pool."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,8 +26,10 @@ def choose(pool: Dataset, sweep_in: Callable[[str], Sweep], notice: Callable[[st
     scores = []
     for precision in ("bfloat16", "float32"):
         sweep = sweep_in(precision)
-        sweep.references = [sweep.references[n] for n in _some(len(sweep.references), _SAMPLE_REFERENCES)]
-        scores.append(sweep.score(sample))
+        usable = set(sweep.usable_references.positions)
+        references = [one for one in sweep.references if one.position in usable]
+        few = [references[n] for n in _some(len(references), _SAMPLE_REFERENCES)]
+        scores.append(replace(sweep, references=few, columns=None).score(sample)[:, 0])
     low, high = (one[np.isfinite(scores[1])] for one in scores)
     if len(np.unique(high)) < _SAMPLE_ROWS // 2:
         return "float32"

@@ -26,18 +26,29 @@ class Scoring(scoring_pb2_grpc.ScoringServiceServicer):
         # Whatever the method ignores is left out of the spec, so that it makes no new job.
         spec = ScoreSpec(pool=rpc.resolve(self._store, asked.pool, "dataset"), method=name, options=rpc.plain(method))
         versions = {"method": registry.version(type(method))}
+        if outside := method.depends_on():
+            versions["outside"] = outside
+        if asked.aggregate not in method.aggregates:
+            raise InputError(
+                f"{name} cannot take --aggregate {asked.aggregate}. It takes {', '.join(method.aggregates)}."
+            )
         if method.needs_references:
             if asked.references is None:
                 raise InputError(f"{name} compares rows with examples of what you want. Give them with --reference.")
-            spec.references = rpc.resolve(self._store, asked.references, "dataset")
+            spec.references, spec.aggregate = rpc.resolve(self._store, asked.references, "dataset"), asked.aggregate
         if method.needs_model:
             if asked.model is None:
                 raise InputError(f"{name} runs a model. Give one with --model, or use bm25, which needs none.")
             model = manifests.load(self._store, asked.model, "model")
-            spec.model, spec.precision, spec.encoding = model.id, asked.precision, asked.encoding
+            spec.model, spec.precision = model.id, asked.precision
+            spec.checkpoints = [rpc.resolve(self._store, one, "model") for one in asked.checkpoints]
+            if len({*spec.checkpoints, model.id}) <= len(spec.checkpoints):
+                raise InputError("A checkpoint is given twice, and would count twice. --model is the last one.")
             if method.needs_gradients:
                 spec.parameters = asked.parameters or ("lora" if "base" in model.summary else "all")
-            versions["encoder"] = ENCODER_VERSION
+                spec.block = asked.block
+            if method.reads_tokens:
+                spec.encoding, versions["encoder"] = asked.encoding, ENCODER_VERSION
         if request.validate_only:
             return pb.ScoreResponse()
         return pb.ScoreResponse(job=rpc.start(self._runner, Score, spec, versions, request))
@@ -57,6 +68,9 @@ def _describe(name: str) -> pb.Method:
         needs_model=kind.needs_model,
         needs_references=kind.needs_references,
         options=to_struct(registry.defaults(kind)),
+        aggregates=kind.aggregates,
+        own_model=kind.own_model,
+        preparation=kind.preparation,
     )
 
 

@@ -1,21 +1,24 @@
 """Runs one pass of a method on some rows. It knows nothing of jobs or the store."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from rowsift.errors import InputError
+from rowsift_services.data.rows import Conversation, Question, Row, Text
 from rowsift_services.data.tables import Entry
 from rowsift_services.plugins import Arrays, Method, Pass
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from rowsift_services.modeling.encoding import Encoded, Encoder
+    from rowsift_services.modeling.factors import RowGradients
     from rowsift_services.modeling.gradients import Gradients
-    from rowsift_services.modeling.model import LanguageModel
 
 SCORES = "scores"
 
@@ -30,18 +33,40 @@ class Outcome:
     tokens: int = 0
 
 
+class Rows:
+    """Some entries, as a method will see them."""
+
+    def __init__(self, entries: Sequence[Entry], encoder: "Encoder | None") -> None:
+        self.skipped = [entry.skipped for entry in entries]
+        rows = {slot: entry.row for slot, entry in enumerate(entries) if entry.row}
+        self.encoded: list[Encoded] = []
+        for slot, one in zip(rows, encoder.encode(list(rows.values())), strict=True) if encoder else ():
+            if isinstance(one, str):
+                self.skipped[slot] = one
+            else:
+                self.encoded.append(one)
+        self.slots = [slot for slot in rows if not self.skipped[slot]]
+        self.usable = [rows[slot] for slot in self.slots]
+        self.positions = [entries[slot].position for slot in self.slots]
+
+
 @dataclass
 class Sweep:
-    """What all the shards of one scoring run share. Without an encoder there is no model."""
+    """What all the shards of one model and one block of columns share. Without an encoder, rows have no tokens."""
 
     method: Method
     references: Sequence[Entry]
     encoder: "Encoder | None" = None
     # The model is asked for at each use, because another job may have taken its memory in between.
-    model: "Callable[[], LanguageModel] | None" = None
+    model: Callable[[], Any] | None = None
     parameters: str = "all"
     notice: Callable[[str], None] = lambda _: None
-    results: dict[str, Arrays] = field(default_factory=dict)
+    # The positions of each column's references. Default: one column with all of them.
+    columns: Sequence[Sequence[int]] | None = None
+    pooled: bool = False
+    tokenizer: Callable[[], Any] | None = None
+    moments: "Callable[[], Mapping[str, Tensor]] | None" = None
+    results: Mapping[str, Arrays] = field(default_factory=dict)
 
     @cached_property
     def passes(self) -> list[Pass]:
@@ -50,39 +75,70 @@ class Sweep:
             raise InputError("The method's passes need names that differ, and the last must be over the pool. Mend it.")
         return passes
 
+    @cached_property
+    def usable_references(self) -> Rows:
+        return Rows(self.references, self.encoder)
+
+    @cached_property
+    def weights(self) -> NDArray[np.float64]:
+        """[columns, usable references]."""
+        positions = self.usable_references.positions
+        members = np.array([np.isin(positions, column) for column in self.columns or [positions]])
+        return members / np.maximum(1, members.sum(1, keepdims=True))
+
     def run(self, stage: int, entries: Sequence[Entry], progress: Callable[[float], None] = lambda _: None) -> Outcome:
-        shard, step = _Shard(self, entries, progress), self.passes[stage]
-        last = stage == len(self.passes) - 1
-        returned = step.run(shard) if shard.slots else None
+        step = self.passes[stage]
+        shard = _Shard(self, step, Rows(entries, self.encoder), progress)
+        rows, has_work = shard.rows, shard.rows.slots or step.over == "results"
+        returned = step.run(shard) if has_work else None
         outcome = Outcome(
-            {}, shard.skipped, sum(row.cut for row in shard.encoded), sum(len(row.ids) for row in shard.encoded)
+            {}, rows.skipped, sum(one.cut for one in rows.encoded), sum(len(one.ids) for one in rows.encoded)
         )
-        if last:
-            outcome.arrays = {SCORES: shard.spread([] if returned is None else returned)}
-        elif shard.slots:
+        if stage == len(self.passes) - 1:
+            outcome.arrays = {
+                SCORES: _spread(returned if has_work else np.zeros((0, len(self.weights))), rows, len(self.weights))
+            }
+        elif has_work:
             outcome.arrays = _checked(returned, step, entries)
         return outcome
 
-    def gather(self, stage: int, outcomes: Iterable[Outcome]) -> None:
+    def gather(self, stage: int, outcomes: Iterable[Outcome]) -> Arrays:
         """Reduces a finished pass, for later ones to read."""
         step, reasons = self.passes[stage], []
 
         def usable() -> Iterable[Arrays]:
             for outcome in outcomes:
-                reasons.append(outcome.skipped[0])
+                reasons.extend(outcome.skipped[:1])
                 if outcome.arrays:
                     yield outcome.arrays
 
         parts = iter(usable())
         if (first := next(parts, None)) is None:
             raise InputError(f"No row of the {step.over} can be used. For the first, {reasons[0]}.")
-        self.results[step.name] = reduce(step.reduce, parts, first)
+        return reduce(step.reduce, parts, first)
 
     def score(self, pool: Sequence[Entry]) -> NDArray[np.float64]:
-        """Every pass at once, in memory. A row with no score has NaN."""
+        """Every pass at once, in memory: [rows, columns]. A row with no score has NaN."""
+        self.results = results = dict[str, Arrays]()
         for stage, step in enumerate(self.passes[:-1]):
-            self.gather(stage, [self.run(stage, pool if step.over == "pool" else self.references)])
+            entries = {"pool": pool, "references": self.references, "results": []}[step.over]
+            results[step.name] = self.gather(stage, [self.run(stage, entries)])
         return self.run(len(self.passes) - 1, pool).arrays[SCORES]
+
+
+def _spread(returned: Any, rows: Rows, columns: int) -> NDArray[np.float64]:
+    """The method's scores, each at its row's place."""
+    count = len(rows.slots)
+    shapes = [(count, columns), (count,)] if columns == 1 else [(count, columns)]
+    if isinstance(returned, Mapping) or np.shape(returned) not in shapes:
+        each = "one score" if columns == 1 else f"{columns} scores"
+        raise InputError(f"The method's last pass must return {each} for each of {count} rows. Mend it.")
+    scores = np.full((len(rows.skipped), columns), np.nan)
+    scores[rows.slots] = np.reshape(returned, (count, columns))
+    for slot in np.flatnonzero(~np.isfinite(scores).all(1)):
+        rows.skipped[slot] = rows.skipped[slot] or "its score is not a finite number"
+    scores[[bool(reason) for reason in rows.skipped]] = np.nan
+    return scores
 
 
 def _checked(returned: Any, step: Pass, entries: Sequence[Entry]) -> Arrays:
@@ -91,87 +147,119 @@ def _checked(returned: Any, step: Pass, entries: Sequence[Entry]) -> Arrays:
     arrays = {name: np.asarray(value, order="C") for name, value in returned.items()}
     # One bad reference would spoil every score.
     if not all(np.isfinite(array).all() for array in arrays.values()):
+        where = f", between {entries[0].place} and {entries[-1].place}" if entries else ""
         raise InputError(
-            f"The pass {step.name!r} gave a value that is not finite, between {entries[0].place} and "
-            f"{entries[-1].place}. Try --precision float32, and check that the model's weights are finite."
+            f"The pass {step.name!r} gave a value that is not finite{where}. Try --precision float32, and check that "
+            "the model's weights are finite."
         )
     return arrays
+
+
+def _turns(row: Row) -> list[dict[str, str]]:
+    if isinstance(row, Conversation):
+        return [{"role": turn["role"], "content": turn["content"]} for turn in row.messages]
+    if isinstance(row, Question):
+        context, reply = row.pair()
+        return [{"role": "user", "content": context}, {"role": "assistant", "content": reply.lstrip()}]
+    return [{"role": "assistant", "content": row.text}] if isinstance(row, Text) else []
 
 
 class _Shard:
     """The `plugins.Shard` that a method is given."""
 
-    def __init__(self, sweep: Sweep, entries: Sequence[Entry], progress: Callable[[float], None]) -> None:
-        self._sweep, self._progress, self._done = sweep, progress, 0
-        self.results = sweep.results
-        self.skipped = [entry.skipped for entry in entries]
-        rows = {slot: entry.row for slot, entry in enumerate(entries) if entry.row}
-        self.encoded: list[Encoded] = []
-        if sweep.encoder:
-            for slot, one in zip(rows, sweep.encoder.encode(list(rows.values())), strict=True):
-                if isinstance(one, str):
-                    self.skipped[slot] = one
-                else:
-                    self.encoded.append(one)
-        self.slots = [slot for slot in rows if not self.skipped[slot]]
-        self.positions = [entries[slot].position for slot in self.slots]
-        self.texts = [rows[slot].text for slot in self.slots]
+    def __init__(self, sweep: Sweep, step: Pass, rows: Rows, progress: Callable[[float], None]) -> None:
+        self._sweep, self._step, self.rows, self._progress, self._done = sweep, step, rows, progress, 0
+        self.results, self.pooled, self.positions = sweep.results, sweep.pooled, rows.positions
+        self._told: set[str] = set()
 
-    def spread(self, returned: Any) -> NDArray[np.float64]:
-        """The method's scores, each at its row's place."""
-        if isinstance(returned, Mapping) or np.shape(returned) != (len(self.slots),):
-            raise InputError(
-                f"The method's last pass must return one score for each of {len(self.slots)} rows. Mend it."
-            )
-        scores = np.full(len(self.skipped), np.nan)
-        scores[self.slots] = returned
-        for slot, score in enumerate(scores):
-            if not (self.skipped[slot] or np.isfinite(score)):
-                self.skipped[slot] = "its score is not a finite number"
-        return np.where([bool(reason) for reason in self.skipped], np.nan, scores)
+    @cached_property
+    def texts(self) -> list[str]:
+        return [row.text for row in self.rows.usable]
+
+    @cached_property
+    def conversations(self) -> list[list[dict[str, str]]]:
+        return [_turns(row) for row in self.rows.usable]
 
     @property
     def reference_texts(self) -> list[str]:
-        return [entry.row.text for entry in self._sweep.references if entry.row]
+        return [row.text for row in self._sweep.usable_references.usable]
 
     @property
-    def tokens(self) -> list[tuple[NDArray[np.int32], NDArray[np.bool_]]]:
-        self._require_model()
-        return [(row.ids, row.targets) for row in self.encoded]
+    def weights(self) -> NDArray[np.float64]:
+        if self._step.over != "references":
+            return self._sweep.weights
+        return self._sweep.weights[:, np.searchsorted(self._sweep.usable_references.positions, self.positions)]
 
     @property
     def model(self) -> Any:
         return self._model.network
 
+    @property
+    def tokenizer(self) -> Any:
+        return _needed(self._sweep.tokenizer)()
+
+    @property
+    def batch_tokens(self) -> int:
+        return self._model.batch_tokens
+
+    def next_token_logits(self, prompts: Sequence[Sequence[int]]) -> Iterator[tuple[int, NDArray[np.float64]]]:
+        return self._model.next_token_logits(prompts, self.advance)
+
+    @property
+    def tokens(self) -> list[tuple[NDArray[np.int32], NDArray[np.bool_]]]:
+        return [(row.ids, row.targets) for row in self._encoded]
+
+    @property
+    def reference_tokens(self) -> list[tuple[NDArray[np.int32], NDArray[np.bool_]]]:
+        _needed(self._sweep.encoder)
+        return [(row.ids, row.targets) for row in self._sweep.usable_references.encoded]
+
     def losses(self) -> NDArray[np.float64]:
-        totals = self._model.log_probabilities(self.encoded, self.advance)
-        return np.array([-total / row.targets.sum() for (total, _), row in zip(totals, self.encoded, strict=True)])
+        totals = self._model.log_probabilities(self._encoded, self.advance)
+        return np.array([-total / row.targets.sum() for (total, _), row in zip(totals, self._encoded, strict=True)])
 
-    def hidden_states(self) -> NDArray[np.float64]:
-        return self._model.hidden_states(self.encoded, self.advance)
+    def hidden_states(self, *, weighted: bool = False) -> NDArray[np.float64]:
+        return self._model.hidden_states(self._encoded, self.advance, weighted=weighted)
 
-    def gradient_sum(self, *, unit: bool = False) -> Arrays:
-        total, _ = self._gradients.total(self.encoded, unit=unit, advance=self.advance)
-        return {name: value.cpu().numpy() for name, value in total.items()}
+    def gradient_sums(self, weights: ArrayLike, *, unit: bool = False) -> Arrays:
+        sums = self._gradients.sums(self._encoded, weights, unit=unit, advance=self.advance)
+        return {name: value.cpu().numpy() for name, value in sums.items()}
 
-    def gradient_dots(self, direction: Arrays, *, unit: bool = False) -> NDArray[np.float64]:
-        return self._gradients.project(self.encoded, direction, unit=unit, advance=self.advance)
+    def gradient_dots(self, directions: Arrays, *, unit: bool = False) -> NDArray[np.float64]:
+        return self._gradients.dots(self._encoded, directions, unit=unit, advance=self.advance)
+
+    def visit_gradients(self, visit: Callable[["RowGradients"], None]) -> None:
+        self._gradients.visit(self._encoded, visit, self.advance)
+
+    def moments(self, name: str) -> tuple["Tensor", "Tensor"]:
+        stored, parameter = _needed(self._sweep.moments)(), self.model.get_parameter(name)
+        first, second = (stored.get(f"{kind}/{name}") for kind in ("exp_avg", "exp_avg_sq"))
+        if first is None or second is None or not first.shape == second.shape == parameter.shape:
+            raise InputError(
+                f"The model's optimiser state has no moments that fit {name}. Give --parameters that were trained."
+            )
+        return first.to(parameter.device), second.to(parameter.device)
 
     def skip(self, index: int, reason: str) -> None:
-        self.skipped[self.slots[index]] = reason or "the method gave it no score"
+        self.rows.skipped[self.rows.slots[index]] = reason or "the method gave it no score"
 
     def advance(self, rows: int) -> None:
         self._done += rows
-        self._progress(min(1, self._done / len(self.slots)))
+        self._progress(min(1, self._done / max(1, len(self.positions))))
 
-    def _require_model(self) -> "Callable[[], LanguageModel]":
-        if self._sweep.model is None:
-            raise InputError("The method uses the model, but its needs_model is False. Mend it.")
-        return self._sweep.model
+    def notice(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            self._sweep.notice(text)
+
+    @property
+    def _encoded(self) -> "list[Encoded]":
+        _needed(self._sweep.encoder)
+        return self.rows.encoded
 
     @cached_property
-    def _model(self) -> "LanguageModel":
-        return self._require_model()()
+    def _model(self) -> Any:
+        return _needed(self._sweep.model)()
 
     @cached_property
     def _gradients(self) -> "Gradients":
@@ -179,8 +267,14 @@ class _Shard:
 
         gradients = gradients_of(self._model, self._sweep.parameters)
         if slow := gradients.slow:
-            self._sweep.notice(
+            self.notice(
                 f"{len(slow)} parameters, such as {slow[0]}, are in layers that the fast path does not know. Their "
                 "gradients are taken one row at a time, which is as exact but slower."
             )
         return gradients
+
+
+def _needed(part: Any) -> Any:
+    if part is None:
+        raise InputError("The method uses the model or tokens, but its needs_model or reads_tokens is False. Mend it.")
+    return part

@@ -1,32 +1,37 @@
-"""The scoring job: a method's passes over stored datasets, shard by shard."""
+"""The scoring job: a method's passes over stored datasets, for each checkpoint and each block of columns."""
 
 import json
+import math
 import re
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from itertools import chain, islice, product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import safetensors.numpy
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from rowsift.errors import InputError, PreconditionError
 from rowsift_services.data import tables
 from rowsift_services.data.tables import Dataset, Entry
 from rowsift_services.modeling.settings import Encoding, Precision
-from rowsift_services.runtime import device, models
+from rowsift_services.plugins import Arrays, Method, Pass
 from rowsift_services.runtime.tasks import Spec, Stage, Task
 from rowsift_services.scoring import precision, registry
-from rowsift_services.scoring.shards import SCORES, Outcome, Sweep
+from rowsift_services.scoring.aggregation import Aggregate, Aggregation
+from rowsift_services.scoring.checkpoints import Checkpoint, mean_rates
+from rowsift_services.scoring.shards import SCORES, Outcome, Rows, Sweep
 
 if TYPE_CHECKING:
     from rowsift_services.modeling.encoding import Encoder
-    from rowsift_services.modeling.model import LanguageModel
 
 # A shard of an early pass may store an array as large as the model, so there are few of them.
-_EARLY_SHARD_ROWS = 256
+_EARLY_SHARD_ROWS, _REFERENCE_SHARDS = 256, 24
+_BLOCK_BYTES = 2 * 10**9
 
 
 class ScoreSpec(Spec):
@@ -38,6 +43,9 @@ class ScoreSpec(Spec):
     parameters: str | None = None
     precision: Precision = "auto"
     encoding: Encoding = Encoding()
+    aggregate: Aggregate = "mean"
+    checkpoints: list[str] = []
+    block: int | None = Field(default=None, ge=1)
 
     @field_validator("parameters")
     @classmethod
@@ -49,16 +57,47 @@ class ScoreSpec(Spec):
         return pattern
 
 
+@dataclass(frozen=True)
+class _Step:
+    """One stage of the job."""
+
+    checkpoint: int
+    block: int
+    number: int
+
+
+class _Results(Mapping[str, Arrays]):
+    """Earlier passes' results, read only if they are asked for: some are large, and only the next pass needs them."""
+
+    def __init__(self, names: Sequence[str], gather: Callable[[int], Arrays]) -> None:
+        self._numbers, self._gather = {name: number for number, name in enumerate(names)}, cache(gather)
+
+    def __getitem__(self, name: str) -> Arrays:
+        return self._gather(self._numbers[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._numbers)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+
 class Score(Task[ScoreSpec]):
     kind = "score"
     spec_type = ScoreSpec
     divisible = True
+    _current: tuple[int, Sweep] | None = None
 
     @cached_property
     def stages(self) -> list[Stage]:
+        rounds = len(self._checkpoints or [None]) * self._block_count
         return [
-            Stage(step.name, [len(shard) for shard in shards])
-            for step, shards in zip(self._sweep.passes, self._shards, strict=True)
+            Stage(
+                self._passes[step.number].name
+                + (f" ({step.checkpoint * self._block_count + step.block + 1} of {rounds})" if rounds > 1 else ""),
+                [max(1, len(shard)) for shard in self._shards(step)],
+            )
+            for step in self._steps
         ]
 
     @property
@@ -66,116 +105,212 @@ class Score(Task[ScoreSpec]):
         return self.spec.model is not None
 
     def run(self, stage: int, shard: int) -> bytes:
-        sweep = self._sweep
-        for earlier, step in enumerate(sweep.passes[:stage]):
-            if step.name not in sweep.results:
-                sweep.gather(earlier, self._outcomes(earlier))
-                if step.over == "references":
-                    self._account(self._data(step.over), list(self._outcomes(earlier, arrays=False)), "references")
-        entries = self._data(sweep.passes[stage].over).entries(self._shards[stage][shard])
-        outcome = sweep.run(stage, entries, self.report)
+        step = self._steps[stage]
+        if self._current is None or self._current[0] != stage:
+            self._current = None
+            self._current = stage, self._sweep(step)
+        over, positions = self._passes[step.number].over, self._shards(step)[shard]
+        entries = self._pool.entries(positions) if over == "pool" else [self._references[one] for one in positions]
+        outcome = self._current[1].run(step.number, entries, self.report)
         notes = json.dumps({"skipped": outcome.skipped, "cut": outcome.cut, "tokens": outcome.tokens}).encode()
         return len(notes).to_bytes(8) + notes + safetensors.numpy.save(dict(outcome.arrays))
 
     def finish(self) -> str:
-        outcomes = list(self._outcomes(len(self.stages) - 1))
-        skipped = self._account(self._pool, outcomes, "rows")
-        if all(skipped):
-            raise InputError(f"No row of the pool can be scored. For the first, {skipped[0]}.")
-        scores = np.concatenate([outcome.arrays[SCORES] for outcome in outcomes])
-        if len(scores) > 1 and np.nanmin(scores) == np.nanmax(scores):
+        self._current, aggregation, path = None, self._aggregation, self.scratch / tables.SCORES
+        schema = tables.COLUMNS_SCHEMA if aggregation.keeps_columns else tables.SCORES_SCHEMA
+        hashes, start, cut, tokens = self._pool.values("row_hash"), 0, 0, 0
+        with pq.ParquetWriter(path, schema) as writer:
+            for outcome in self._combined():
+                found, count = outcome.arrays[SCORES], len(outcome.skipped)
+                columns = [range(start, start + count), pa.array(aggregation.reduce(found), from_pandas=True)]
+                columns += [outcome.skipped, list(islice(hashes, count))]
+                if aggregation.keeps_columns:
+                    columns.append(self._as_lists(found))
+                writer.write_table(pa.table(columns, schema=schema))
+                start, cut, tokens = start + count, cut + outcome.cut, tokens + outcome.tokens
+        written = Dataset(path)
+        if all(written.values("skipped")):
+            raise InputError(f"No row of the pool can be scored. For the first, {next(written.values('skipped'))}.")
+        self._account(self._pool, written.values("skipped"), cut, "rows", "have no score")
+        scores = (one for one in written.values("score") if one is not None)
+        first = next(scores)
+        if start > 1 and all(one == first for one in scores):
             self.job.add_notice("Every row has the same score, so the scores rank nothing. Try another method.")
-        columns = [range(len(scores)), pa.array(scores, from_pandas=True), skipped, self._pool.column("row_hash")]
-        pq.write_table(pa.table(columns, schema=tables.SCORES_SCHEMA), self.scratch / tables.SCORES)
-        summary = {
-            "rows": len(scores),
-            "skipped": sum(map(bool, skipped)),
-            "method": self.spec.method,
-            "meaning": self._sweep.method.meaning,
-        }
-        if self.spec.model:
-            self.input(self.spec.model, "model")
-            summary["cut"] = sum(outcome.cut for outcome in outcomes)
-            summary["tokens"] = sum(outcome.tokens for outcome in outcomes)
-            summary["precision"] = self._precision
+        summary: dict[str, Any] = {"rows": start, "skipped": sum(map(bool, written.values("skipped")))}
+        summary |= {"method": self.spec.method, "meaning": self._method.meaning}
+        if self.spec.references:
+            summary["meaning"] += f" {aggregation.meaning}"
+            summary |= {"aggregate": aggregation.name} | ({"groups": aggregation.groups} if aggregation.groups else {})
+        if self._checkpoints:
+            summary |= {"precision": self._precision} | ({"cut": cut, "tokens": tokens} if tokens else {})
+        if self.spec.checkpoints:
+            summary["checkpoint_weights"] = self._checkpoint_weights
         return self.publish("scores", summary)
 
-    def _account(self, data: Dataset, outcomes: list[Outcome], noun: str) -> list[str | None]:
-        """Tells the user what was skipped and what was cut, and returns each row's reason."""
-        skipped = [reason for outcome in outcomes for reason in outcome.skipped]
-        verb = "have no score" if noun == "rows" else "are left out"
-        for sentence in tables.describe_skipped(data.column("place"), skipped, noun, verb):
-            self.job.add_notice(sentence)
-        if cut := sum(outcome.cut for outcome in outcomes):
-            self.job.add_notice(f"{cut:,} of {len(data):,} {noun} lost their end to the length limit (--max-length).")
-        return skipped
+    def _combined(self) -> Iterator[Outcome]:
+        """For each shard of the pool, the blocks side by side, summed over the checkpoints."""
+        last = [number for number, step in enumerate(self._steps) if step.number == len(self._passes) - 1]
+        weights = np.repeat(self._checkpoint_weights, self._block_count)
+        for outcomes in zip(*map(self._outcomes, last), strict=True):
+            self.report()
+            parts = [weight * one.arrays[SCORES] for weight, one in zip(weights, outcomes, strict=True)]
+            blocks = [sum(parts[block :: self._block_count]) for block in range(self._block_count)]
+            skipped = [
+                next(filter(None, reasons), None) for reasons in zip(*(one.skipped for one in outcomes), strict=True)
+            ]
+            scores = np.hstack(blocks)
+            scores[[bool(reason) for reason in skipped]] = np.nan
+            yield Outcome({SCORES: scores}, skipped, outcomes[0].cut, outcomes[0].tokens)
 
-    def _outcomes(self, stage: int, *, arrays: bool = True) -> Iterator[Outcome]:
+    def _as_lists(self, found: Any) -> pa.Array:
+        """With a null for each column that has no usable reference, and for each row that has no score."""
+        rows, width = len(found), len(self._aggregation.columns)
+        whole = np.full((rows, width), np.nan)
+        whole[:, self._live] = found
+        offsets, unscored = pa.array(np.arange(rows + 1) * width, pa.int32()), pa.array(np.isnan(found[:, 0]))
+        return pa.ListArray.from_arrays(offsets, pa.array(whole.ravel(), from_pandas=True), mask=unscored)
+
+    def _account(self, data: Dataset, reasons: Any, cut: int, noun: str, verb: str) -> None:
+        """Tells the user what was skipped and what was cut."""
+        for sentence in tables.describe_skipped(data.values("place"), reasons, noun, verb):
+            self.job.add_notice(sentence)
+        if cut:
+            self.job.add_notice(f"{cut:,} of {len(data):,} {noun} lost their end to the length limit (--max-length).")
+
+    def _outcomes(self, stage: int) -> Iterator[Outcome]:
         for record in self.records(stage):
             end = 8 + int.from_bytes(record[:8])
-            yield Outcome(safetensors.numpy.load(record[end:]) if arrays else {}, **json.loads(record[8:end]))
+            yield Outcome(safetensors.numpy.load(record[end:]), **json.loads(record[8:end]))
+
+    @cached_property
+    def _method(self) -> Method:
+        method, versions = registry.build(self.spec.method, self.spec.options), self.job.request()["versions"]
+        if (registry.version(type(method)), method.depends_on()) != (versions["method"], versions.get("outside", "")):
+            raise PreconditionError(f"The code of {self.spec.method} has changed since the server started. Restart it.")
+        return method
+
+    @cached_property
+    def _passes(self) -> list[Pass]:
+        return Sweep(self._method, []).passes
+
+    @cached_property
+    def _steps(self) -> list[_Step]:
+        every = product(range(len(self._checkpoints or [None])), range(self._block_count), range(len(self._passes)))
+        return [_Step(*one) for one in every if not (one[1] and self._passes[one[2]].shared)]
+
+    def _shards(self, step: _Step) -> Sequence[Sequence[int]]:
+        one = self._passes[step.number]
+        if one.over == "results":
+            return [[]]
+        if one.over == "pool":
+            return [range(len(self._pool))] if one.whole else self._pool_shards[one is not self._passes[-1]]
+        if self.spec.references is None:
+            raise InputError("The method has a pass over the references, but its needs_references is False. Mend it.")
+        positions = sorted(chain(*self._block(step.block))) if self._block_count > 1 else range(len(self._references))
+        size = len(positions) if one.whole else max(_EARLY_SHARD_ROWS, math.ceil(len(positions) / _REFERENCE_SHARDS))
+        return [positions[start : start + size] for start in range(0, len(positions), size)]
+
+    @cached_property
+    def _pool_shards(self) -> tuple[list[range], list[range]]:
+        """For the last pass, and for earlier ones."""
+        return self._pool.shards(), self._pool.shards(min_rows=_EARLY_SHARD_ROWS, few=True)
 
     @cached_property
     def _pool(self) -> Dataset:
         return Dataset(self.input(self.spec.pool, "dataset").path(tables.ROWS))
 
-    def _data(self, over: str) -> Dataset:
-        if over == "pool":
-            return self._pool
-        if self.spec.references is None:
-            raise InputError("The method has a pass over the references, but its needs_references is False. Mend it.")
+    @cached_property
+    def _reference_data(self) -> Dataset:
+        assert self.spec.references
         return Dataset(self.input(self.spec.references, "dataset").path(tables.ROWS))
 
     @cached_property
-    def _shards(self) -> list[list[range]]:
-        plan = []
-        for step in self._sweep.passes:
-            data = self._data(step.over)
-            shards = data.shards(min_rows=_EARLY_SHARD_ROWS) if step.over == "references" else data.shards()
-            plan.append([range(len(data))] if step.whole else shards)
-        return plan
-
-    @cached_property
     def _references(self) -> list[Entry]:
-        return self._data("references").entries() if self.spec.references else []
+        return self._reference_data.entries() if self.spec.references else []
 
     @cached_property
-    def _sweep(self) -> Sweep:
-        return self._sweep_in(None)
+    def _aggregation(self) -> Aggregation:
+        aggregation = Aggregation.of(self.spec.aggregate, self._references)
+        if len(aggregation.groups) == 1:
+            self.job.add_notice("The references are all one group. A `subject` column, or a file for each, makes more.")
+        return aggregation
 
-    def _sweep_in(self, trial: str | None) -> Sweep:
+    @cached_property
+    def _live(self) -> list[int]:
+        """The columns that are computed."""
+        if not self.spec.references:
+            return [0]
+        rows = Rows(self._references, self._encoder)
+        if not rows.slots:
+            raise InputError(f"No row of the references can be used. For the first, {rows.skipped[0]}.")
+        self._account(
+            self._reference_data, rows.skipped, sum(one.cut for one in rows.encoded), "references", "are left out"
+        )
+        return self._aggregation.live(set(rows.positions))
+
+    @cached_property
+    def _block_size(self) -> int:
+        columns = len(self._aggregation.columns)
+        if columns == 1 or not self.spec.parameters:
+            return columns
+        return self.spec.block or max(
+            1, _BLOCK_BYTES // (4 * self._checkpoints[-1].most_parameters(self.spec.parameters))
+        )
+
+    @cached_property
+    def _block_count(self) -> int:
+        # With one block there is no need for a tokenizer, which a server that only starts workers has not loaded.
+        return (
+            1 if len(self._aggregation.columns) <= self._block_size else math.ceil(len(self._live) / self._block_size)
+        )
+
+    def _block(self, number: int) -> list[list[int]]:
+        chosen = self._live[number * self._block_size : (number + 1) * self._block_size]
+        return [self._aggregation.columns[one] for one in chosen]
+
+    @cached_property
+    def _checkpoints(self) -> list[Checkpoint]:
+        ids = [*self.spec.checkpoints, self.spec.model] if self.spec.model else []
+        return [Checkpoint(self.input(one, "model"), self._method.model_kind, self.batch_tokens) for one in ids]
+
+    @cached_property
+    def _checkpoint_weights(self) -> list[float]:
+        return list(self._method.weigh(mean_rates(self._checkpoints))) if self._checkpoints else [1.0]
+
+    @cached_property
+    def _encoder(self) -> "Encoder | None":
+        if not (self._checkpoints and self._method.reads_tokens):
+            return None
+        from rowsift_services.modeling.encoding import Encoder
+
+        if self.spec.checkpoints and len({one.vocabulary.digest for one in self._checkpoints}) > 1:
+            raise InputError("The checkpoints have different tokenizers. Give checkpoints of one model.")
+        return Encoder(self._checkpoints[-1].vocabulary, self.spec.encoding)
+
+    def _sweep(self, step: _Step, trial: str | None = None) -> Sweep:
         """With `trial`, in that precision rather than the job's."""
-        method = registry.build(self.spec.method, self.spec.options)
-        if registry.version(type(method)) != self.job.request()["versions"]["method"]:
-            raise PreconditionError(f"The code of {self.spec.method} has changed since the server started. Restart it.")
-        sweep = Sweep(method, self._references, notice=self.job.add_notice)
-        if self.spec.model:
-            sweep.encoder, sweep.parameters = self._encoder, self.spec.parameters or "all"
-            sweep.model = lambda: self._model(trial or self._precision)
+        # A mistake in these should show before the first pass, and not after the last.
+        assert len(self._checkpoint_weights) == len(self._checkpoints or [None]), "one weight for each checkpoint"
+        sweep = Sweep(self._method, self._references, self._encoder, notice=self.job.add_notice)
+        sweep.columns, sweep.pooled = self._block(step.block), self.spec.aggregate == "pooled"
+        sweep.results = _Results([one.name for one in self._passes[: step.number]], partial(self._gather, step))
+        if self._checkpoints:
+            checkpoint, sweep.parameters = self._checkpoints[step.checkpoint], self.spec.parameters or "all"
+            sweep.model = partial(self._model, checkpoint, trial)
+            sweep.tokenizer, sweep.moments = lambda: checkpoint.vocabulary.tokenizer, cache(checkpoint.moments)
         return sweep
 
-    @cached_property
-    def _encoder(self) -> "Encoder":
-        from rowsift_services.modeling.encoding import Encoder, Vocabulary
+    def _gather(self, step: _Step, number: int) -> Arrays:
+        earlier = _Step(step.checkpoint, 0 if self._passes[number].shared else step.block, number)
+        return Sweep(self._method, []).gather(number, self._outcomes(self._steps.index(earlier)))
 
-        return Encoder(Vocabulary(*self._folders()), self.spec.encoding)
+    def _model(self, checkpoint: Checkpoint, trial: str | None) -> Any:
+        self.report()
+        return checkpoint.model(trial or self._precision)
 
     @cached_property
     def _precision(self) -> str:
         if self.spec.precision != "auto":
             return self.spec.precision
-        return self.decide("precision", lambda: precision.choose(self._pool, self._sweep_in, self.job.add_notice))
-
-    def _folders(self) -> models.Folders:
-        assert self.spec.model
-        return models.folders(self.input(self.spec.model, "model"))
-
-    def _model(self, precision_name: str) -> "LanguageModel":
-        from rowsift_services.modeling.model import LanguageModel
-
-        self.report()
-        model = device.warm(
-            (self.spec.model, precision_name), lambda: LanguageModel.frozen(*self._folders(), precision_name)
-        )
-        model.batch_tokens = self.batch_tokens or model.default_batch_tokens
-        return model
+        sweep_in = partial(self._sweep, _Step(len(self._checkpoints) - 1, 0, 0))
+        return self.decide("precision", lambda: precision.choose(self._pool, sweep_in, self.job.add_notice))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from fractions import Fraction
+from itertools import cycle, islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,18 @@ def rank(scores: NDArray[np.float64], temperature: float, seed: int) -> NDArray[
         # Every row of the pool has its own draw, so that a skipped row does not shift the others'.
         keys = standard / temperature + np.random.default_rng(seed).gumbel(size=len(scores))[rows]
     return rows[np.argsort(-keys, kind="stable")]
+
+
+def in_turns(scores: NDArray[np.float64], eligible: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """The eligible rows, in the order in which the columns of [rows, columns] pick them, each its best that is left."""
+    rows, taken, order = np.flatnonzero(eligible), ~eligible, list[int]()
+    wishes = [
+        iter(rows[np.argsort(-column[rows], kind="stable")]) for column in scores.T if not np.isnan(column[rows]).any()
+    ]
+    for wish in islice(cycle(wishes), len(rows)):
+        order.append(row := next(one for one in wish if not taken[one]))
+        taken[row] = True
+    return np.array(order, dtype=np.int64)
 
 
 def parse_amount(flag: str, amount: str) -> Fraction | int:

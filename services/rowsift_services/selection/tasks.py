@@ -64,9 +64,12 @@ class SelectSpec(_WithTokenizer):
     keep_tokens: int | None = Field(default=None, gt=0)
     temperature: float = Field(default=0, ge=0)
     seed: int = 42
+    round_robin: bool = False
 
     @model_validator(mode="after")
     def _has_budget(self) -> Self:
+        if self.round_robin and (self.temperature or not self.scores):
+            raise InputError("--round-robin takes rows by their scores alone. Give scores, and no --temperature.")
         if self.keep is not None:
             ranking.parse_amount("--keep", self.keep)
         elif self.drop is not None:
@@ -96,7 +99,10 @@ class Select(_TokenizingTask[SelectSpec]):
             found = [one for chunk in pool.chunks() for one in self._lengths(chunk)]
             lengths = np.array([0 if isinstance(one, str) else one for one in found])
             scores[lengths == 0] = np.nan
-        order = ranking.rank(scores, spec.temperature if spec.scores else 1, spec.seed)
+        if spec.round_robin:
+            order = ranking.in_turns(self._columns(), ~np.isnan(scores))
+        else:
+            order = ranking.rank(scores, spec.temperature if spec.scores else 1, spec.seed)
         if not len(order):
             raise InputError("No row of the pool is both usable and scored. Check the scores, and inspect the pool.")
         if spec.keep_tokens:
@@ -109,14 +115,14 @@ class Select(_TokenizingTask[SelectSpec]):
         chosen[order[:count]] = True
         if spec.drop and chosen.all():
             raise InputError(f"--drop {spec.drop} would leave no rows. Drop fewer than {len(pool)}.")
-        if spec.scores and not spec.temperature:
+        if spec.scores and not (spec.temperature or spec.round_robin):
             self._note_ties(scores, order, count)
         _copy_rows(source, ~chosen if spec.drop else chosen, self)
         return self.publish("dataset", Dataset(self.scratch / tables.ROWS).summary() | summary)
 
     def _scores(self, pool: Dataset) -> NDArray[np.float64]:
         assert self.spec.scores
-        table = pq.read_table(self.input(self.spec.scores, "scores").path(tables.SCORES))
+        table = pq.read_table(self.input(self.spec.scores, "scores").path(tables.SCORES), columns=["score", "row_hash"])
         remedy = "Score this pool again, or give the pool that was scored."
         if len(table) != len(pool):
             raise InputError(f"The scores are for {len(table):,} rows, and the pool has {len(pool):,}. {remedy}")
@@ -125,6 +131,18 @@ class Select(_TokenizingTask[SelectSpec]):
                 place = pool.entries([row])[0].place
                 raise InputError(f"The score of row {row} is for another row than {place}: row_hash differs. {remedy}")
         return np.array(table["score"].to_pylist(), dtype=np.float64)
+
+    def _columns(self) -> NDArray[np.float64]:
+        """[rows, columns], with NaN where there is no score."""
+        table = pq.read_table(self.input(self.spec.scores or "", "scores").path(tables.SCORES))
+        if "scores" not in table.column_names:
+            raise InputError("--round-robin needs a score for each reference. Score with --aggregate matrix or group.")
+        lists = table["scores"].combine_chunks()
+        scored = lists.is_valid().to_numpy(zero_copy_only=False)
+        values = lists.flatten().to_numpy(zero_copy_only=False).reshape(max(1, scored.sum()), -1)
+        columns = np.full((len(lists), values.shape[1]), np.nan)
+        columns[scored] = values
+        return columns
 
     def _note_ties(self, scores: NDArray[np.float64], order: NDArray[np.int64], count: int) -> None:
         last = scores[order[count - 1]]

@@ -27,6 +27,10 @@ class Training(training_pb2_grpc.TrainingServiceServicer):
         spec = rpc.parse(TrainSpec, request.spec)
         spec.data = rpc.resolve(self._store, spec.data, "dataset")
         spec.model = rpc.resolve(self._store, spec.model, "model")
+        if spec.resume:
+            earlier = manifests.load(self._store, spec.resume, "model")
+            spec.check_resumes(earlier.spec)
+            spec.resume = earlier.id
         if request.validate_only:
             return pb.TrainResponse()
         return pb.TrainResponse(job=rpc.start(self._runner, Train, spec, _VERSIONS, request))

@@ -2,11 +2,13 @@
 
 import json
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic import Field, model_validator
 
+from rowsift._wire import MOMENTS_FILE, STEPS_FILE
 from rowsift.errors import InputError
 from rowsift_services.data import tables
 from rowsift_services.modeling.settings import Encoding, Precision
@@ -29,6 +31,21 @@ class TrainSpec(Spec):
     settings: Settings = Settings()
     precision: Precision = "auto"
     encoding: Encoding = Encoding()
+    until_epoch: int | None = Field(default=None, ge=1)
+    resume: str | None = None
+
+    @model_validator(mode="after")
+    def _stops_in_time(self) -> Self:
+        if self.until_epoch and self.until_epoch > self.settings.epochs:
+            raise InputError(f"until_epoch is {self.until_epoch}, of {self.settings.epochs} epochs. Lower it.")
+        self.until_epoch = None if self.until_epoch == self.settings.epochs else self.until_epoch
+        return self
+
+    def check_resumes(self, earlier: dict[str, Any]) -> None:
+        ours = self.model_dump(mode="json", exclude={"until_epoch", "resume"})
+        reached = earlier.get("until_epoch") or self.settings.epochs
+        if reached >= (self.until_epoch or self.settings.epochs) or any(earlier.get(key) != ours[key] for key in ours):
+            raise InputError("resume is not an earlier checkpoint of this run. Give one with the same settings.")
 
 
 class Train(Task[TrainSpec]):
@@ -52,7 +69,8 @@ class Train(Task[TrainSpec]):
 
     def finish(self) -> str:
         self.input(self.spec.data, "dataset")
-        self.input(self.spec.model, "model")
+        for model in filter(None, (self.spec.model, self.spec.resume)):
+            self.input(model, "model")
         return self.publish("model", **json.loads(next(self.records(0))))
 
     def _run(self, ranks: "Ranks") -> bytes:
@@ -95,7 +113,7 @@ class Train(Task[TrainSpec]):
                 self.job.add_notice("The model is an adapter, so it is trained further at its own rank and layers.")
         summary |= {
             "target_tokens": sum(int(row.targets.sum()) for row in rows),
-            "steps": trainer.steps,
+            "steps": len(trainer.history),
             "first_loss": trainer.history[0][0],
             "last_loss": trainer.history[-1][0],
             "precision": precision,
@@ -123,21 +141,41 @@ class Train(Task[TrainSpec]):
 
     def _train(self, trainer: "Trainer", ranks: "Ranks") -> None:
         checkpoints = Checkpoints(self, ranks)
-        if state := checkpoints.load():
+        if state := checkpoints.load() or self._earlier_state():
             trainer.restore(state)
         del state
-        while len(trainer.history) < trainer.steps:
+        epochs = self.spec.settings.epochs
+        steps = trainer.steps // epochs * (self.spec.until_epoch or epochs)
+        while len(trainer.history) < steps:
             trainer.step()
-            checkpoints.after_step(len(trainer.history), trainer.steps, trainer.state)
+            checkpoints.after_step(len(trainer.history), steps, trainer.state)
+
+    def _earlier_state(self) -> dict[str, "Tensor"]:
+        """A trainer's state, from the model that this run goes on from."""
+        import safetensors.torch
+        import torch
+
+        from rowsift_services.modeling.model import load_network
+        from rowsift_services.training.loop import HISTORY
+
+        if not self.spec.resume:
+            return {}
+        earlier = self.input(self.spec.resume, "model")
+        precision = "float64" if earlier.summary["precision"] == "float64" else "float32"
+        network = load_network(*models.folders(earlier), precision, device="cpu")
+        steps = pq.read_table(earlier.path(STEPS_FILE), columns=list(HISTORY)).to_pylist()
+        return {
+            **{f"weight/{name}": value.detach() for name, value in network.named_parameters()},
+            **safetensors.torch.load_file(earlier.path(MOMENTS_FILE)),
+            "history": torch.tensor([list(one.values()) for one in steps], dtype=torch.float64),
+        }
 
     def _save_optimizer(self, moments: dict[str, "Tensor"], history: list[list[float]]) -> None:
         import safetensors.torch
 
         from rowsift_services.training.loop import HISTORY
 
-        # In a folder of their own, so that no loader takes them for weights.
-        folder = self.scratch / "optimizer"
-        folder.mkdir()
-        safetensors.torch.save_file(moments, folder / "moments.safetensors")
+        (self.scratch / MOMENTS_FILE).parent.mkdir()
+        safetensors.torch.save_file(moments, self.scratch / MOMENTS_FILE)
         steps = [{"step": n, **dict(zip(HISTORY, one, strict=True))} for n, one in enumerate(history, start=1)]
-        pq.write_table(pa.Table.from_pylist(steps), folder / "steps.parquet")
+        pq.write_table(pa.Table.from_pylist(steps), self.scratch / STEPS_FILE)

@@ -11,7 +11,7 @@ from rowsift_services.modeling.encoding import Encoder, Vocabulary
 from rowsift_services.modeling.model import LanguageModel
 from rowsift_services.modeling.settings import Encoding
 from rowsift_services.scoring.methods.gradient import GradDot, GradSim
-from rowsift_services.scoring.methods.representation import RepSim
+from rowsift_services.scoring.methods.representation import RDS, RepSim
 from rowsift_services.scoring.shards import Sweep
 from tests import support
 
@@ -28,7 +28,7 @@ def scores(method, base, adapter=None, parameters="all", precision="float64", ba
     notice = ([] if notices is None else notices).append
     return Sweep(method, support.entries(REFERENCES), encoder, lambda: model, parameters, notice).score(
         support.entries(POOL)
-    )
+    )[:, 0]
 
 
 def by_autograd(base, adapter, parameters, dtype="float64"):
@@ -105,6 +105,17 @@ def test_rep_sim_is_the_cosine_of_last_hidden_states(tmp_path, architecture):
 
     expected = [np.mean([torch.cosine_similarity(state(row), state(one), 0) for one in REFERENCES]) for row in POOL]
     np.testing.assert_allclose(scores(RepSim(), base), expected, atol=1e-6)
+
+
+def test_rds_is_the_cosine_of_states_weighted_by_position(model):
+    plain = support.load_plainly(model)
+
+    def state(row):
+        states = plain(torch.tensor([support.pair_tokens(row)[0]]), output_hidden_states=True).hidden_states[-1][0]
+        return sum(number * one for number, one in enumerate(states.detach(), start=1))
+
+    expected = [np.mean([torch.cosine_similarity(state(row), state(one), 0) for one in REFERENCES]) for row in POOL]
+    np.testing.assert_allclose(scores(RDS(), model), expected, atol=1e-6)
 
 
 def test_a_higher_grad_dot_means_that_a_step_on_the_row_helps_more(model):

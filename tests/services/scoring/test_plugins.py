@@ -79,7 +79,7 @@ def test_a_method_can_read_losses_tokens_and_the_model(model):
     sweep = Sweep(Given(steps=[Pass("x", score)]), [], Encoder(Vocabulary(model), Encoding()), lambda: loaded)
     outcome = sweep.run(0, support.entries(pool))
     expected = [support.pair_loss(plain, row).item() for row in pool[:3]]
-    np.testing.assert_allclose(outcome.arrays["scores"], [*expected, np.nan, np.nan], rtol=1e-6)
+    np.testing.assert_allclose(outcome.arrays["scores"][:, 0], [*expected, np.nan, np.nan], rtol=1e-6)
     assert outcome.skipped == [None, None, None, "its score is not a finite number", "unwanted"]
 
 
@@ -89,7 +89,7 @@ def test_a_method_can_read_losses_tokens_and_the_model(model):
         ([], "the last must be over the pool"),
         ([Pass("x", lambda _: 1.0)], "one score for each of 2 rows"),
         ([Pass("x", lambda _: [1, 2]), Pass("y", lambda _: [1, 2])], "must return named arrays"),
-        ([Pass("x", lambda shard: shard.losses())], "needs_model is False"),
+        ([Pass("x", lambda shard: shard.losses())], "needs_model or reads_tokens is False"),
     ],
 )
 def test_a_method_that_breaks_the_contract_is_told_how(steps, message):

@@ -19,7 +19,8 @@ class BM25(Method):
     """BM25 word overlap between the row and each reference."""
 
     needs_model = False
-    meaning = "The mean BM25 score over the references. Higher means more words in common."
+    aggregates = ("mean", "max", "group", "matrix")
+    meaning = "BM25: higher means more words in common."
 
     # "lucene" is bm25s with its English stop words. "okapi" is rank_bm25 on words split at white space.
     variant: Literal["lucene", "okapi"] = "lucene"
@@ -44,9 +45,12 @@ class BM25(Method):
                 shard.skip(index, "it is token ids, and bm25 reads text")
         if self.index == "pool":
             search = self._indexed(texts, "pool")
-            return sum((search(words) for words in self._words(references)), np.zeros(len(texts))) / len(references)
+            scores = np.zeros((len(texts), len(shard.weights)))
+            for words, weights in zip(self._words(references), shard.weights.T, strict=True):
+                scores[:, weights > 0] += np.outer(search(words), weights[weights > 0])
+            return scores
         search = _reference_index(self, tuple(references))
-        return np.array([search(words).mean() for words in self._words(texts)])
+        return np.array([search(words) for words in self._words(texts)]) @ shard.weights.T
 
     def _words(self, texts: list[str]) -> list[list[str]]:
         import bm25s

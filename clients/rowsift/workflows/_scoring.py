@@ -1,0 +1,88 @@
+"""Scores a pool, after whatever the method needs first: its own model, a warm-up, or a regressor."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rowsift._artifact import Artifact
+from rowsift._steps import Steps
+from rowsift._wire import MOMENTS_FILE, from_struct
+from rowsift.v1 import scoring_pb2
+
+_WEIGHED = "rates"
+
+
+@dataclass(frozen=True)
+class Plan:
+    method: str
+    options: Mapping[str, Any] | None
+    # The model whose data is being chosen, and earlier checkpoints of it.
+    model: Any
+    checkpoints: Sequence[Any]
+    # parameters, aggregate and block.
+    scoring: Mapping[str, Any]
+    # precision and encoding, which any training shares.
+    running: Mapping[str, Any]
+    # True where the model has another job too, and so cannot be meant as the method's own.
+    model_is_trained: bool = False
+
+
+class Scoring:
+    def __init__(self, steps: Steps, plan: Plan) -> None:
+        self._steps, self._plan = steps, plan
+        # An unknown method is left for the service to refuse.
+        self._method = steps.method(plan.method) or scoring_pb2.Method(needs_model=plan.method == "auto")
+        self._options = dict(plan.options or {})
+        self._settings = from_struct(self._method.options) | self._options
+        self._models = self._read_models()
+
+    def check(self, pool: Artifact, references: Artifact | None) -> None:
+        self._steps.check_score(self._options, **self._spec(pool, references, self._models))
+
+    def run(self, pool: Artifact, references: Artifact | None, trainable: Artifact | None = None) -> Artifact:
+        """`trainable` is the pool without the rows that nothing may be trained on."""
+        models = self._models
+        if self._method.preparation:
+            self.check(pool, references)
+        if self._method.preparation == "warm-up" and len(models) == 1 and MOMENTS_FILE not in models[0]._files:
+            models = self._warm_up(trainable or pool)
+        scores = self._steps.score("Scoring", self._options, **self._spec(pool, references, models))
+        if not (self._method.needs_model or self._plan.model is None or self._plan.model_is_trained):
+            self._steps.notice(f"{self._plan.method} needs no model, so --model is ignored.")
+        return scores
+
+    def _read_models(self) -> list[Artifact]:
+        plan, own = self._plan, self._method.own_model
+        if own:
+            source = own if plan.model is None or plan.model_is_trained else plan.model
+            if source != own:
+                self._steps.notice(f"{plan.method} is made for {own}, and is run with --model in its place.")
+            return [self._steps.model(source)]
+        if plan.model is None or not self._method.needs_model:
+            return []
+        trained = bool(self._method.preparation) or _WEIGHED in self._settings
+        return [self._steps.model(one, with_training=trained) for one in (*plan.checkpoints, plan.model)]
+
+    def _warm_up(self, pool: Artifact) -> list[Artifact]:
+        steps, options = self._steps, self._settings
+        rows = steps.select(pool=pool, keep=_at_least_one(options["warmup_rows"], pool), seed=options["seed"])
+        settings = {name: options[f"warmup_{name}"] for name in ("epochs", "learning_rate", "lora_rank")}
+        steps.notice(
+            f"The model has no optimiser state, so it is warmed up on {rows.summary['rows']:,} random rows for "
+            f"{settings['epochs']} epochs."
+        )
+        settings["seed"] = options["seed"]
+        return steps.train_by_epoch("Warming up", settings, data=rows, model=self._models[0], **self._plan.running)
+
+    def _spec(self, pool: Artifact, references: Artifact | None, models: Sequence[Artifact]) -> dict[str, Any]:
+        plan = self._plan
+        given = {"model": models[-1] if models else None, "checkpoints": [one.id for one in models[:-1]]}
+        return {"pool": pool, "references": references, "method": plan.method, **given, **plan.scoring, **plan.running}
+
+
+def _at_least_one(amount: int | str, pool: Artifact) -> int | str:
+    """A share of a small pool may be less than a row."""
+    share = str(amount).removesuffix("%")
+    if share != str(amount) and share.replace(".", "", 1).isdecimal() and 0 < float(share) * pool.summary["rows"] < 100:
+        return 1
+    return amount
