@@ -51,7 +51,7 @@ def _line(record: Record, position: int) -> dict[str, Any]:
         raise InputError(f"{record.place}: 'row' is {row}. Give a whole number, counted from 0.")
     if reason or values["score"] in (None, ""):
         return {"row": int(row), "skipped": reason or "the file gives it no score", "row_hash": row_hash}
-    line = {"row": int(row), "score": _number(record, "score", values["score"]), "row_hash": row_hash}
+    line: dict[str, Any] = {"row": int(row), "score": _number(record, "score", values["score"]), "row_hash": row_hash}
     columns = values.get("scores")
     with suppress(ValueError):
         columns = json.loads(columns) if isinstance(columns, str) else columns
