@@ -242,3 +242,22 @@ def get(url, **more):
         session.trust_env = False
         return session.get(url, timeout=10, **more)
     return None
+
+
+def save_encoder(folder, labels=None):
+    """A BERT with a window of 32 tokens, and a head if it has labels."""
+    import torch
+    import transformers as hf
+    from tokenizers import processors
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
+    named = {"id2label": dict(enumerate(labels))} if labels else {}
+    config = hf.BertConfig(vocab_size=900, max_position_embeddings=32, initializer_range=0.2, **sizes, **named)
+    torch.manual_seed(0)
+    (hf.BertForSequenceClassification if labels else hf.BertModel)(config).save_pretrained(folder)
+    framed = tokenizer()
+    framed.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="<bos> $A <|end|>", special_tokens=[("<bos>", 1), ("<|end|>", 3)]
+    )
+    framed.save_pretrained(folder)
+    return folder

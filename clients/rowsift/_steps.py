@@ -190,6 +190,11 @@ class Steps:
             )
         return checkpoints
 
+    def train_regressor(self, **spec: Any) -> Artifact:
+        message = build(training_pb2.TrainRegressorSpec, **spec)
+        request = training_pb2.TrainRegressorRequest(spec=message, execution=self._execution, salt=self._salt)
+        return self._run("Fitting the regressor", self._to.training.TrainRegressor, request)
+
     def check_train(self, settings: Mapping[str, Any], **spec: Any) -> None:
         request = self._train_request(settings, spec, validate_only=True)
         if spec["model"]:

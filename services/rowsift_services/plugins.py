@@ -76,12 +76,11 @@ class Shard(Protocol):
     def tokens(self) -> list[tuple[NDArray[np.int32], NDArray[np.bool_]]]:
         """Each row's token ids, and which are targets. This and the members down to `skip` need `reads_tokens`."""
 
-    @property
-    def reference_tokens(self) -> list[tuple[NDArray[np.int32], NDArray[np.bool_]]]:
-        """The same for every usable reference."""
-
     def losses(self) -> NDArray[np.float64]:
         """Each row's mean loss over its targets."""
+
+    def reference_losses(self) -> NDArray[np.float64]:
+        """The same for every usable reference."""
 
     def hidden_states(self, *, weighted: bool = False) -> NDArray[np.float64]:
         """[rows, width]: the last layer's state at the last token, or its mean with the nth token weighted by n."""
@@ -98,8 +97,15 @@ class Shard(Protocol):
     def visit_gradients(self, visit: Callable[["RowGradients"], None]) -> None:
         """Calls `visit` with each parameter's gradients for some of the rows, until it has had them all."""
 
-    def moments(self, name: str) -> tuple[Any, Any]:
-        """Adam's first and second moment of a parameter, as tensors on the model's device."""
+    @property
+    def parameters(self) -> Mapping[str, Any]:
+        """The model's own tensors that `--parameters` has chosen, by name."""
+
+    def moments(self, name: str) -> tuple[Any, Any, int] | None:
+        """Adam's two moments of a parameter, on the model's device, and its steps. None with no optimiser state."""
+
+    def only(self, index: int) -> "Shard":
+        """One of the rows as a shard, whose progress counts for this one."""
 
     def skip(self, index: int, reason: str) -> None:
         """Gives the shard's row at `index` no score, whatever the last pass returns for it."""
@@ -152,6 +158,8 @@ class Method:
     model_kind: ClassVar[Literal["language", "classifier"]] = "language"
     # The hub id of a model that belongs to the method, and is not the one whose data is being chosen.
     own_model: ClassVar[str | None] = None
+    # Whether it reads the moments or the learning rates that training left beside the weights.
+    reads_training: ClassVar[bool] = False
     # What the client does first: train to get Adam's moments, or fit a regressor to probes.
     preparation: ClassVar[Literal["warm-up", "regressor"] | None] = None
     # The values of `--aggregate` that it supports.

@@ -243,6 +243,7 @@ class Method(_message.Message):
     AGGREGATES_FIELD_NUMBER: _builtins.int
     OWN_MODEL_FIELD_NUMBER: _builtins.int
     PREPARATION_FIELD_NUMBER: _builtins.int
+    READS_TRAINING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The value for ScoreSpec.method."""
     description: _builtins.str
@@ -259,6 +260,8 @@ class Method(_message.Message):
     """What the client must do first, with the method's options: "warm-up" trains a model that has no optimiser state, and
     "regressor" fits one to the scores of "mates-probe".
     """
+    reads_training: _builtins.bool
+    """Whether it reads a model's "optimizer/" files, which the client otherwise does not upload."""
     @_builtins.property
     def options(self) -> _struct_pb2.Struct:
         """Each option with its default."""
@@ -279,10 +282,11 @@ class Method(_message.Message):
         aggregates: _abc.Iterable[_builtins.str] | None = ...,
         own_model: _builtins.str | None = ...,
         preparation: _builtins.str | None = ...,
+        reads_training: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_own_model", b"_own_model", "_preparation", b"_preparation", "error", b"error", "options", b"options", "own_model", b"own_model", "preparation", b"preparation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_own_model", b"_own_model", "_preparation", b"_preparation", "aggregates", b"aggregates", "description", b"description", "error", b"error", "name", b"name", "needs_model", b"needs_model", "needs_references", b"needs_references", "options", b"options", "own_model", b"own_model", "preparation", b"preparation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_own_model", b"_own_model", "_preparation", b"_preparation", "aggregates", b"aggregates", "description", b"description", "error", b"error", "name", b"name", "needs_model", b"needs_model", "needs_references", b"needs_references", "options", b"options", "own_model", b"own_model", "preparation", b"preparation", "reads_training", b"reads_training"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__error: _TypeAlias = _typing.Literal["error"]  # noqa: Y015
     _WhichOneofArgType__error: _TypeAlias = _typing.Literal["_error", b"_error"]  # noqa: Y015

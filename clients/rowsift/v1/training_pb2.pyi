@@ -503,3 +503,130 @@ class TrainVariantModelResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TrainVariantModelResponse: _TypeAlias = TrainVariantModelResponse  # noqa: Y015
+
+@_typing.final
+class TrainRegressorSpec(_message.Message):
+    """What to fit. The optimiser is AdamW, with a weight decay of 0.01 and a cosine schedule."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    EPOCHS_FIELD_NUMBER: _builtins.int
+    BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    LEARNING_RATE_FIELD_NUMBER: _builtins.int
+    CHUNKS_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    data: _builtins.str
+    """The id of the dataset whose texts are read."""
+    scores: _builtins.str
+    """The id of its scores. At least 30 rows need one."""
+    model: _builtins.str
+    """The id of the model to start from, such as BERT."""
+    epochs: _builtins.int
+    """Default: 5."""
+    batch_size: _builtins.int
+    """Rows in one step. Default: 32."""
+    learning_rate: _builtins.float
+    """The peak rate. Default: 5e-5."""
+    chunks: _builtins.int
+    """A row's prediction is the mean over its chunks of 512 tokens, of which only this many are read. Default: all."""
+    seed: _builtins.int
+    """Seeds the head, the held-out rows and the order of the others. Default: 0."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.str = ...,
+        scores: _builtins.str = ...,
+        model: _builtins.str = ...,
+        epochs: _builtins.int | None = ...,
+        batch_size: _builtins.int | None = ...,
+        learning_rate: _builtins.float | None = ...,
+        chunks: _builtins.int | None = ...,
+        seed: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_chunks", b"_chunks", "_epochs", b"_epochs", "_learning_rate", b"_learning_rate", "_seed", b"_seed", "batch_size", b"batch_size", "chunks", b"chunks", "epochs", b"epochs", "learning_rate", b"learning_rate", "seed", b"seed"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size", "_chunks", b"_chunks", "_epochs", b"_epochs", "_learning_rate", b"_learning_rate", "_seed", b"_seed", "batch_size", b"batch_size", "chunks", b"chunks", "data", b"data", "epochs", b"epochs", "learning_rate", b"learning_rate", "model", b"model", "scores", b"scores", "seed", b"seed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__batch_size: _TypeAlias = _typing.Literal["batch_size"]  # noqa: Y015
+    _WhichOneofArgType__batch_size: _TypeAlias = _typing.Literal["_batch_size", b"_batch_size"]  # noqa: Y015
+    _WhichOneofReturnType__chunks: _TypeAlias = _typing.Literal["chunks"]  # noqa: Y015
+    _WhichOneofArgType__chunks: _TypeAlias = _typing.Literal["_chunks", b"_chunks"]  # noqa: Y015
+    _WhichOneofReturnType__epochs: _TypeAlias = _typing.Literal["epochs"]  # noqa: Y015
+    _WhichOneofArgType__epochs: _TypeAlias = _typing.Literal["_epochs", b"_epochs"]  # noqa: Y015
+    _WhichOneofReturnType__learning_rate: _TypeAlias = _typing.Literal["learning_rate"]  # noqa: Y015
+    _WhichOneofArgType__learning_rate: _TypeAlias = _typing.Literal["_learning_rate", b"_learning_rate"]  # noqa: Y015
+    _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
+    _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__batch_size) -> _WhichOneofReturnType__batch_size | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__chunks) -> _WhichOneofReturnType__chunks | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__epochs) -> _WhichOneofReturnType__epochs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__learning_rate) -> _WhichOneofReturnType__learning_rate | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
+
+Global___TrainRegressorSpec: _TypeAlias = TrainRegressorSpec  # noqa: Y015
+
+@_typing.final
+class TrainRegressorRequest(_message.Message):
+    """Asks for a regressor."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: _builtins.int
+    EXECUTION_FIELD_NUMBER: _builtins.int
+    SALT_FIELD_NUMBER: _builtins.int
+    salt: _builtins.str
+    """Any text; a new value makes a new job."""
+    @_builtins.property
+    def spec(self) -> Global___TrainRegressorSpec:
+        """What to fit."""
+
+    @_builtins.property
+    def execution(self) -> _common_pb2.Execution:
+        """How to run it."""
+
+    def __init__(
+        self,
+        *,
+        spec: Global___TrainRegressorSpec | None = ...,
+        execution: _common_pb2.Execution | None = ...,
+        salt: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "spec", b"spec"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "salt", b"salt", "spec", b"spec"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TrainRegressorRequest: _TypeAlias = TrainRegressorRequest  # noqa: Y015
+
+@_typing.final
+class TrainRegressorResponse(_message.Message):
+    """Holds the regressor's job."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def job(self) -> _jobs_pb2.Job:
+        """Its artifact is a "model"."""
+
+    def __init__(
+        self,
+        *,
+        job: _jobs_pb2.Job | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TrainRegressorResponse: _TypeAlias = TrainRegressorResponse  # noqa: Y015

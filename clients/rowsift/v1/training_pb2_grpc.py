@@ -40,6 +40,11 @@ class TrainingServiceStub(object):
                 request_serializer=rowsift_dot_v1_dot_training__pb2.TrainRequest.SerializeToString,
                 response_deserializer=rowsift_dot_v1_dot_training__pb2.TrainResponse.FromString,
                 _registered_method=True)
+        self.TrainRegressor = channel.unary_unary(
+                '/rowsift.v1.TrainingService/TrainRegressor',
+                request_serializer=rowsift_dot_v1_dot_training__pb2.TrainRegressorRequest.SerializeToString,
+                response_deserializer=rowsift_dot_v1_dot_training__pb2.TrainRegressorResponse.FromString,
+                _registered_method=True)
         self.TrainVariantModel = channel.unary_unary(
                 '/rowsift.v1.TrainingService/TrainVariantModel',
                 request_serializer=rowsift_dot_v1_dot_training__pb2.TrainVariantModelRequest.SerializeToString,
@@ -54,6 +59,14 @@ class TrainingServiceServicer(object):
     def Train(self, request, context):
         """Starts a job that makes a "model" artifact, whose files load with transformers or peft. It also holds Adam's
         moments by parameter name and the loss of every step. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TrainRegressor(self, request, context):
+        """Starts a job that makes a "model" artifact: a sequence classifier with one output, fitted by squared error to rows'
+        standardised scores. Of its epochs, the one that ranks a held-out tenth of the rows best is kept. Safe to retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -74,6 +87,11 @@ def add_TrainingServiceServicer_to_server(servicer, server):
                     servicer.Train,
                     request_deserializer=rowsift_dot_v1_dot_training__pb2.TrainRequest.FromString,
                     response_serializer=rowsift_dot_v1_dot_training__pb2.TrainResponse.SerializeToString,
+            ),
+            'TrainRegressor': grpc.unary_unary_rpc_method_handler(
+                    servicer.TrainRegressor,
+                    request_deserializer=rowsift_dot_v1_dot_training__pb2.TrainRegressorRequest.FromString,
+                    response_serializer=rowsift_dot_v1_dot_training__pb2.TrainRegressorResponse.SerializeToString,
             ),
             'TrainVariantModel': grpc.unary_unary_rpc_method_handler(
                     servicer.TrainVariantModel,
@@ -109,6 +127,33 @@ class TrainingService(object):
             '/rowsift.v1.TrainingService/Train',
             rowsift_dot_v1_dot_training__pb2.TrainRequest.SerializeToString,
             rowsift_dot_v1_dot_training__pb2.TrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TrainRegressor(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rowsift.v1.TrainingService/TrainRegressor',
+            rowsift_dot_v1_dot_training__pb2.TrainRegressorRequest.SerializeToString,
+            rowsift_dot_v1_dot_training__pb2.TrainRegressorResponse.FromString,
             options,
             channel_credentials,
             insecure,

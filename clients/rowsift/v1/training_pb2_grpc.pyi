@@ -37,6 +37,10 @@ class TrainingServiceStub:
     """Starts a job that makes a "model" artifact, whose files load with transformers or peft. It also holds Adam's
     moments by parameter name and the loss of every step. Safe to retry.
     """
+    TrainRegressor: _grpc.UnaryUnaryMultiCallable[_training_pb2.TrainRegressorRequest, _training_pb2.TrainRegressorResponse]
+    """Starts a job that makes a "model" artifact: a sequence classifier with one output, fitted by squared error to rows'
+    standardised scores. Of its epochs, the one that ranks a held-out tenth of the rows best is kept. Safe to retry.
+    """
     TrainVariantModel: _grpc.UnaryUnaryMultiCallable[_training_pb2.TrainVariantModelRequest, _training_pb2.TrainVariantModelResponse]
     """Starts a job that makes a "model" artifact: a LoRA adapter for VariantQualService or VariantGenService, with the
     figures of every step. Safe to retry.
@@ -50,6 +54,10 @@ class TrainingServiceAsyncStub(TrainingServiceStub):
     Train: _aio.UnaryUnaryMultiCallable[_training_pb2.TrainRequest, _training_pb2.TrainResponse]  # type: ignore[assignment]
     """Starts a job that makes a "model" artifact, whose files load with transformers or peft. It also holds Adam's
     moments by parameter name and the loss of every step. Safe to retry.
+    """
+    TrainRegressor: _aio.UnaryUnaryMultiCallable[_training_pb2.TrainRegressorRequest, _training_pb2.TrainRegressorResponse]  # type: ignore[assignment]
+    """Starts a job that makes a "model" artifact: a sequence classifier with one output, fitted by squared error to rows'
+    standardised scores. Of its epochs, the one that ranks a held-out tenth of the rows best is kept. Safe to retry.
     """
     TrainVariantModel: _aio.UnaryUnaryMultiCallable[_training_pb2.TrainVariantModelRequest, _training_pb2.TrainVariantModelResponse]  # type: ignore[assignment]
     """Starts a job that makes a "model" artifact: a LoRA adapter for VariantQualService or VariantGenService, with the
@@ -67,6 +75,16 @@ class TrainingServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_training_pb2.TrainResponse, _abc.Awaitable[_training_pb2.TrainResponse]]:
         """Starts a job that makes a "model" artifact, whose files load with transformers or peft. It also holds Adam's
         moments by parameter name and the loss of every step. Safe to retry.
+        """
+
+    @_abc_1.abstractmethod
+    def TrainRegressor(
+        self,
+        request: _training_pb2.TrainRegressorRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_training_pb2.TrainRegressorResponse, _abc.Awaitable[_training_pb2.TrainRegressorResponse]]:
+        """Starts a job that makes a "model" artifact: a sequence classifier with one output, fitted by squared error to rows'
+        standardised scores. Of its epochs, the one that ranks a held-out tenth of the rows best is kept. Safe to retry.
         """
 
     @_abc_1.abstractmethod

@@ -7,9 +7,10 @@ from typing import Any
 from rowsift._artifact import Artifact
 from rowsift._steps import Steps
 from rowsift._wire import MOMENTS_FILE, from_struct
+from rowsift.errors import InputError
 from rowsift.v1 import scoring_pb2
 
-_WEIGHED = "rates"
+_PROBE, _MIN_PROBES = "mates-probe", 30
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,11 @@ class Scoring:
         self._models = self._read_models()
 
     def check(self, pool: Artifact, references: Artifact | None) -> None:
-        self._steps.check_score(self._options, **self._spec(pool, references, self._models))
+        spec = self._spec(pool, references, self._models)
+        if self._method.preparation == "regressor":
+            self._steps.check_score(self._probing, **spec | {"method": _PROBE})
+            spec = self._predicting(pool, self._models[0])
+        self._steps.check_score(self._options, **spec)
 
     def run(self, pool: Artifact, references: Artifact | None, trainable: Artifact | None = None) -> Artifact:
         """`trainable` is the pool without the rows that nothing may be trained on."""
@@ -46,7 +51,10 @@ class Scoring:
             self.check(pool, references)
         if self._method.preparation == "warm-up" and len(models) == 1 and MOMENTS_FILE not in models[0]._files:
             models = self._warm_up(trainable or pool)
-        scores = self._steps.score("Scoring", self._options, **self._spec(pool, references, models))
+        spec = self._spec(pool, references, models)
+        if self._method.preparation == "regressor":
+            spec = self._predicting(pool, self._fit_regressor(trainable or pool, references))
+        scores = self._steps.score("Scoring", self._options, **spec)
         if not (self._method.needs_model or self._plan.model is None or self._plan.model_is_trained):
             self._steps.notice(f"{self._plan.method} needs no model, so --model is ignored.")
         return scores
@@ -60,7 +68,7 @@ class Scoring:
             return [self._steps.model(source)]
         if plan.model is None or not self._method.needs_model:
             return []
-        trained = bool(self._method.preparation) or _WEIGHED in self._settings
+        trained = self._method.reads_training
         return [self._steps.model(one, with_training=trained) for one in (*plan.checkpoints, plan.model)]
 
     def _warm_up(self, pool: Artifact) -> list[Artifact]:
@@ -73,6 +81,40 @@ class Scoring:
         )
         settings["seed"] = options["seed"]
         return steps.train_by_epoch("Warming up", settings, data=rows, model=self._models[0], **self._plan.running)
+
+    @property
+    def _probing(self) -> dict[str, Any]:
+        return {"learning_rate": self._settings["probe_learning_rate"]}
+
+    def _fit_regressor(self, pool: Artifact, references: Artifact | None) -> Artifact:
+        steps, options = self._steps, self._settings
+        start = steps.model(options["regressor"])
+        rows = steps.select(pool=pool, keep=options["probe_rows"], seed=options["seed"])
+        if rows.summary["rows"] < _MIN_PROBES:
+            raise InputError(
+                f"probe_rows gives {rows.summary['rows']} rows, and a regressor needs {_MIN_PROBES}. Raise it, or "
+                f"score a pool this small with {_PROBE}."
+            )
+        probes = steps.score(
+            "Probing", self._probing, **self._spec(rows, references, self._models) | {"method": _PROBE}
+        )
+        settings = {name: options[f"regressor_{name}"] for name in ("epochs", "learning_rate")}
+        fitted = steps.train_regressor(
+            data=rows, scores=probes, model=start, chunks=options["chunks"], seed=options["seed"], **settings
+        )
+        steps.notice(
+            f"On the {fitted.summary['held_out']:,} held-out probes that chose its best epoch, the regressor has a "
+            f"Spearman correlation of {fitted.summary['spearman']:.2f}. The scores are no better than that."
+        )
+        return fitted
+
+    def _predicting(self, pool: Artifact, regressor: Artifact) -> dict[str, Any]:
+        return {
+            "pool": pool,
+            "method": self._plan.method,
+            "model": regressor,
+            "precision": self._plan.running["precision"],
+        }
 
     def _spec(self, pool: Artifact, references: Artifact | None, models: Sequence[Artifact]) -> dict[str, Any]:
         plan = self._plan

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import pyarrow.parquet as pq
 
 from rowsift._wire import MOMENTS_FILE, STEPS_FILE
-from rowsift.errors import InputError
 from rowsift_services.runtime import device, models
 from rowsift_services.runtime.manifests import Artifact
 
@@ -49,7 +48,7 @@ class Checkpoint:
         from rowsift_services.modeling.model import default_device
 
         if MOMENTS_FILE not in self._artifact.files:
-            raise InputError(f"{self._artifact.id[:18]} has no optimiser state. Give a model from `rowsift train`.")
+            return {}
         return safetensors.torch.load_file(self._artifact.path(MOMENTS_FILE), str(default_device()))
 
     def step_rates(self) -> list[float]:

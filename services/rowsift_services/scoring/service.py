@@ -71,6 +71,7 @@ def _describe(name: str) -> pb.Method:
         aggregates=kind.aggregates,
         own_model=kind.own_model,
         preparation=kind.preparation,
+        reads_training=kind.reads_training,
     )
 
 

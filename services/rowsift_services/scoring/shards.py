@@ -1,6 +1,7 @@
 """Runs one pass of a method on some rows. It knows nothing of jobs or the store."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any
@@ -49,6 +50,13 @@ class Rows:
         self.usable = [rows[slot] for slot in self.slots]
         self.positions = [entries[slot].position for slot in self.slots]
 
+    def only(self, index: int) -> "Rows":
+        """It shares the reasons, so that a row which is skipped there is skipped here."""
+        single = copy(self)
+        for name in ("encoded", "slots", "usable", "positions"):
+            setattr(single, name, getattr(self, name)[index : index + 1])
+        return single
+
 
 @dataclass
 class Sweep:
@@ -65,7 +73,7 @@ class Sweep:
     columns: Sequence[Sequence[int]] | None = None
     pooled: bool = False
     tokenizer: Callable[[], Any] | None = None
-    moments: "Callable[[], Mapping[str, Tensor]] | None" = None
+    moments: "Callable[[], Mapping[str, Tensor]]" = dict
     results: Mapping[str, Arrays] = field(default_factory=dict)
 
     @cached_property
@@ -209,14 +217,12 @@ class _Shard:
     def tokens(self) -> list[tuple[NDArray[np.int32], NDArray[np.bool_]]]:
         return [(row.ids, row.targets) for row in self._encoded]
 
-    @property
-    def reference_tokens(self) -> list[tuple[NDArray[np.int32], NDArray[np.bool_]]]:
-        _needed(self._sweep.encoder)
-        return [(row.ids, row.targets) for row in self._sweep.usable_references.encoded]
-
     def losses(self) -> NDArray[np.float64]:
-        totals = self._model.log_probabilities(self._encoded, self.advance)
-        return np.array([-total / row.targets.sum() for (total, _), row in zip(totals, self._encoded, strict=True)])
+        return self._losses(self._encoded, self.advance)
+
+    def reference_losses(self) -> NDArray[np.float64]:
+        _needed(self._sweep.encoder)
+        return self._losses(self._sweep.usable_references.encoded, lambda _: self.advance(0))
 
     def hidden_states(self, *, weighted: bool = False) -> NDArray[np.float64]:
         return self._model.hidden_states(self._encoded, self.advance, weighted=weighted)
@@ -231,14 +237,31 @@ class _Shard:
     def visit_gradients(self, visit: Callable[["RowGradients"], None]) -> None:
         self._gradients.visit(self._encoded, visit, self.advance)
 
-    def moments(self, name: str) -> tuple["Tensor", "Tensor"]:
-        stored, parameter = _needed(self._sweep.moments)(), self.model.get_parameter(name)
-        first, second = (stored.get(f"{kind}/{name}") for kind in ("exp_avg", "exp_avg_sq"))
-        if first is None or second is None or not first.shape == second.shape == parameter.shape:
+    @cached_property
+    def parameters(self) -> "Mapping[str, Tensor]":
+        from rowsift_services.modeling.gradients import select_parameters
+
+        return select_parameters(self.model, self._sweep.parameters)
+
+    def moments(self, name: str) -> "tuple[Tensor, Tensor, int] | None":
+        if not (stored := self._sweep.moments()):
+            return None
+        first, second, steps = (stored.get(f"{kind}/{name}") for kind in ("exp_avg", "exp_avg_sq", "step"))
+        if (
+            first is None
+            or second is None
+            or steps is None
+            or not first.shape == second.shape == self.parameters[name].shape
+        ):
             raise InputError(
                 f"The model's optimiser state has no moments that fit {name}. Give --parameters that were trained."
             )
-        return first.to(parameter.device), second.to(parameter.device)
+        return first, second, int(steps)
+
+    def only(self, index: int) -> "_Shard":
+        single = _Shard(self._sweep, self._step, self.rows.only(index), self._progress)
+        single.advance = self.advance  # type: ignore[method-assign]
+        return single
 
     def skip(self, index: int, reason: str) -> None:
         self.rows.skipped[self.rows.slots[index]] = reason or "the method gave it no score"
@@ -251,6 +274,10 @@ class _Shard:
         if text not in self._told:
             self._told.add(text)
             self._sweep.notice(text)
+
+    def _losses(self, rows: "Sequence[Encoded]", advance: Callable[[int], None]) -> NDArray[np.float64]:
+        totals = self._model.log_probabilities(rows, advance)
+        return np.array([-total / row.targets.sum() for (total, _), row in zip(totals, rows, strict=True)])
 
     @property
     def _encoded(self) -> "list[Encoded]":

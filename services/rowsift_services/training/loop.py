@@ -33,19 +33,15 @@ class Trainer:
     def __init__(
         self,
         network: Any,
-        rows: Sequence[Encoded],
+        rows: Sequence[Any],
         settings: Settings,
         *,
         bfloat16: bool = False,
         ranks: Ranks | None = None,
     ) -> None:
         self._ranks = ranks or Ranks()
-        if self._ranks.size > 1 and settings.tuning == "full":
-            self.model = LanguageModel(self._ranks.shard(network.train()))
-        else:
-            self.model = LanguageModel(network.train())
-            self.model.network = self._ranks.replicate(network)
         self._rows, self._settings, self._bfloat16 = rows, settings, bfloat16
+        self.model = self._wrapped(network.train())
         self._epoch_steps = math.ceil(len(rows) / settings.batch_size)
         self._order: tuple[int, list[int]] = (-1, [])
         self.steps = settings.epochs * self._epoch_steps
@@ -94,6 +90,13 @@ class Trainer:
             value.detach().copy_(shaped_like(value, state[f"weight/{name}"]))
             if f"step/{name}" in state:
                 self._optimizer.state[value] = {key: shaped_like(value, state[f"{key}/{name}"]) for key in _MOMENTS}
+
+    def _wrapped(self, network: Any) -> Any:
+        if self._ranks.size > 1 and self._settings.tuning == "full":
+            return LanguageModel(self._ranks.shard(network))
+        model = LanguageModel(network)
+        model.network = self._ranks.replicate(network)
+        return model
 
     def _backward(self, rows: list[Encoded]) -> float:
         """Leaves the gradient of the step's whole loss, and returns this process's share of that loss."""

@@ -8,6 +8,7 @@ from rowsift.v1 import training_pb2_grpc
 from rowsift_services.modeling.settings import ENCODER_VERSION
 from rowsift_services.runtime import diagnosis, manifests, rpc
 from rowsift_services.runtime.runner import Runner
+from rowsift_services.training.regressor import RegressorSpec, TrainRegressor
 from rowsift_services.training.sage.task import TrainVariantModel, VariantModelSpec
 from rowsift_services.training.task import Train, TrainSpec
 from rowsift_services.variants import catalog, verdicts
@@ -34,6 +35,13 @@ class Training(training_pb2_grpc.TrainingServiceServicer):
         if request.validate_only:
             return pb.TrainResponse()
         return pb.TrainResponse(job=rpc.start(self._runner, Train, spec, _VERSIONS, request))
+
+    def TrainRegressor(self, request: pb.TrainRegressorRequest, context: object) -> pb.TrainRegressorResponse:
+        spec = rpc.parse(RegressorSpec, request.spec)
+        spec.data = rpc.resolve(self._store, spec.data, "dataset")
+        spec.scores = rpc.resolve(self._store, spec.scores, "scores")
+        spec.model = rpc.resolve(self._store, spec.model, "model")
+        return pb.TrainRegressorResponse(job=rpc.start(self._runner, TrainRegressor, spec, _VERSIONS, request))
 
     def TrainVariantModel(self, request: pb.TrainVariantModelRequest, context: object) -> pb.TrainVariantModelResponse:
         spec = rpc.parse(VariantModelSpec, request.spec)

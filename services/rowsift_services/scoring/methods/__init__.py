@@ -1,1 +1,1 @@
-"""The built-in methods. They use nothing that a plug-in cannot."""
+"""The built-in methods. They reach rows and models only as a plug-in does."""

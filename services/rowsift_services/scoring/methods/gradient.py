@@ -63,6 +63,7 @@ class GradSim(GradDot):
 class TracIn(GradDot):
     """Gradient dot products at several checkpoints, each weighted by its learning rate."""
 
+    reads_training = True
     meaning = "A sum of learning rates times gradient dot products: how far the row lowered a reference's loss."
 
     rates: tuple[float, ...] = ()

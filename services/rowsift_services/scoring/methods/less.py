@@ -25,7 +25,7 @@ _BETAS, _UNDER_THE_ROOT = (0.9, 0.999), 1e-8
 class LESS(Method):
     """Cosine between Adam's step on the row and each reference's gradient, at the checkpoints of a warm-up."""
 
-    preparation = "warm-up"
+    preparation, reads_training = "warm-up", True
     aggregates = AGGREGATES
     meaning = "A cosine, from -1 to 1: higher means that Adam's step on the row suits a reference better."
 
@@ -105,7 +105,9 @@ def _features(shard: Shard, one: "RowGradients", *, adam: bool) -> Iterator[tupl
     """Flattened gradients or, as in the paper's code, Adam's steps with no bias correction."""
     for rows, values in one.formed():
         if adam:
-            first, second = shard.moments(one.name)
+            if not (moments := shard.moments(one.name)):
+                raise InputError("A checkpoint has no optimiser state. Give models that `rowsift train` wrote.")
+            first, second, _ = moments
             spread = _BETAS[1] * second + (1 - _BETAS[1]) * values.square() + _UNDER_THE_ROOT
             values = (_BETAS[0] * first + (1 - _BETAS[0]) * values) * spread.rsqrt()
         yield rows, values.flatten(1)

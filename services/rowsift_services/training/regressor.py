@@ -1,0 +1,101 @@
+"""The job that fits a model to predict rows' scores from their text."""
+
+import json
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow.parquet as pq
+from pydantic import Field
+
+from rowsift.errors import InputError
+from rowsift_services.data import tables
+from rowsift_services.runtime import models
+from rowsift_services.runtime.tasks import Spec, Stage, Task
+from rowsift_services.training.checkpoints import Checkpoints
+from rowsift_services.training.settings import Settings
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+# A tenth of the rows choose the best epoch, and a correlation needs a few.
+_HELD_OUT, _MIN_ROWS = 0.1, 30
+
+
+class RegressorSpec(Spec):
+    data: str
+    scores: str
+    model: str
+    epochs: int = Field(default=5, ge=1)
+    batch_size: int = Field(default=32, ge=1)
+    learning_rate: float = Field(default=5e-5, gt=0)
+    chunks: int | None = Field(default=None, ge=1)
+    seed: int = Field(default=0, ge=0)
+
+
+class TrainRegressor(Task[RegressorSpec]):
+    kind = "train-regressor"
+    spec_type = RegressorSpec
+    own_process = True
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return [Stage("Training", [1])]
+
+    @property
+    def uses_device(self) -> bool:
+        return True
+
+    def run(self, stage: int, shard: int) -> bytes:
+        from rowsift_services.modeling import chunks
+        from rowsift_services.modeling.encoding import Vocabulary
+        from rowsift_services.training import fitting
+        from rowsift_services.training.ranks import Ranks
+
+        spec, (texts, scores) = self.spec, self._examples()
+        base, adapter = models.folders(self.input(spec.model, "model"))
+        if adapter:
+            raise InputError("A regressor cannot start from an adapter. Give a whole model.")
+        tokenizer, network = Vocabulary(base).tokenizer, fitting.prepare(base, spec.seed)
+        split = chunks.split(tokenizer, network.config, texts, spec.chunks)
+        standard = (scores - scores.mean()) / scores.std()
+        order = np.random.default_rng(spec.seed).permutation(len(texts))
+        rows = [fitting.Example(split[number], float(standard[number])) for number in order if split[number]]
+        held = round(_HELD_OUT * len(rows))
+        shared = spec.model_dump(include={"epochs", "batch_size", "learning_rate", "seed"})
+        fit = fitting.Fit(network, rows[held:], rows[:held], Settings(tuning="full", weight_decay=0.01, **shared))
+        fit.model.batch_tokens = self.batch_tokens or fit.model.batch_tokens
+        checkpoints = Checkpoints(self, Ranks())
+        if state := checkpoints.load():
+            fit.restore(state)
+        while len(fit.history) < fit.steps:
+            fit.step()
+            checkpoints.after_step(len(fit.history), fit.steps, fit.state)
+
+        network.load_state_dict(fit.best, strict=False)
+        network.save_pretrained(self.scratch)
+        tokenizer.save_pretrained(self.scratch)
+        summary = {"rows": len(rows) - held, "held_out": held, "steps": fit.steps, "spearman": max(fit.correlations)}
+        return json.dumps({"summary": summary, "files": self.store_scratch()}).encode()
+
+    def finish(self) -> str:
+        for artifact, kind in ((self.spec.data, "dataset"), (self.spec.scores, "scores"), (self.spec.model, "model")):
+            self.input(artifact, kind)
+        return self.publish("model", **json.loads(next(self.records(0))))
+
+    def _examples(self) -> tuple[list[str], "NDArray[np.float64]"]:
+        data = tables.Dataset(self.input(self.spec.data, "dataset").path(tables.ROWS))
+        scored = pq.read_table(
+            self.input(self.spec.scores, "scores").path(tables.SCORES), columns=["score", "row_hash"]
+        )
+        hashes = zip(scored["row_hash"].to_pylist(), data.values("row_hash"), strict=False)
+        if len(scored) != len(data) or any(theirs not in (None, ours) for theirs, ours in hashes):
+            raise InputError("The scores are for other rows. Give those that were scored.")
+        pairs = zip(data.entries(), scored["score"].to_pylist(), strict=True)
+        usable = [(one.row.text, score) for one, score in pairs if one.row and one.row.text and score is not None]
+        if len(usable) < _MIN_ROWS:
+            raise InputError(f"Only {len(usable)} rows have both text and a score. Give at least {_MIN_ROWS}.")
+        scores = np.array([score for _, score in usable])
+        if not np.ptp(scores):
+            raise InputError("Every row has the same score, so there is nothing to learn. Give scores that differ.")
+        return [text for text, _ in usable], scores
