@@ -66,6 +66,7 @@ check-packages: install
 benchmark: install
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.parity
+	$(BIN)/python -m benchmarks.tracing
 	$(BIN)/python -m benchmarks.curation mixed
 	$(BIN)/python -m benchmarks.curation unrelated
 

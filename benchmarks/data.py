@@ -35,3 +35,12 @@ def short_instructions(name: str, count: int) -> list[dict[str, Any]]:
     """The first rows whose texts come to fewer than 400 characters."""
     fields = ("instruction", "input", "context", "output", "response")
     return [row for row in read(name) if sum(len(row.get(field) or "") for field in fields) < _SHORT][:count]
+
+
+def alpaca_pairs(count: int) -> list[dict[str, str]]:
+    """The first short rows that have an answer, as prompts and completions."""
+    rows = (row for row in short_instructions("chat/alpaca_random_9k.json", 2 * count) if row["output"].strip())
+    pairs = (
+        {"prompt": f"{row['instruction']}\n{row['input']}".strip() + "\n", "completion": row["output"]} for row in rows
+    )
+    return list(pairs)[:count]

@@ -63,12 +63,8 @@ def main() -> None:
     parser.add_argument("--loop-rows", type=int, default=100, help="of which the loop scores an even sample")
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
-    rows = [
-        {"prompt": f"{row['instruction']}\n{row['input']}".strip() + "\n", "completion": row["output"]}
-        for row in data.short_instructions("chat/alpaca_random_9k.json", 2 * arguments.rows)
-        if row["output"].strip()
-    ]
-    references, pool = rows[:_REFERENCES], rows[_REFERENCES : _REFERENCES + arguments.rows]
+    rows = data.alpaca_pairs(_REFERENCES + arguments.rows)
+    references, pool = rows[:_REFERENCES], rows[_REFERENCES:]
     step = max(1, len(pool) // arguments.loop_rows)
     rates: dict[str, list[float]] = {"Rowsift": [], "Row loop": [], "Row loop on huge pages": []}
     with tempfile.TemporaryDirectory() as store, rowsift.connect(store=Path(store), progress=False) as client:

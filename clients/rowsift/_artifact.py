@@ -24,6 +24,7 @@ from rowsift.v1 import artifacts_pb2
 _TABLES = {
     "dataset": "rows.parquet",
     "scores": "scores.parquet",
+    "trace": "trace.parquet",
     "result": "items.parquet",
     "verdicts": "verdicts.parquet",
     "robustness": "pairs.parquet",
@@ -36,9 +37,10 @@ RECEIPT = "rowsift.json"
 class Artifact:
     """An immutable result in the store. Any call takes it in place of the file or the model that it stands for.
 
-    `kind` is "dataset", "scores", "model", "result", "comparison", "verdicts" or "robustness". `summary` has its counts
-    and figures, `spec` the settings that made it, `inputs` the ids of what it was made from, and `notices` what you
-    should know about it. `seconds` is how long its job worked, or None if it was looked up by its id.
+    `kind` is "dataset", "scores", "index", "trace", "model", "result", "comparison", "verdicts" or "robustness".
+    `summary` has its counts and figures, `spec` the settings that made it, `inputs` the ids of what it was made from,
+    and `notices` what you should know about it.
+    `seconds` is how long its job worked, or None if it was looked up by its id.
     """
 
     def __init__(self, connection: Connection, artifact_id: str, seconds: float | None = None) -> None:
@@ -91,7 +93,7 @@ class Artifact:
     @contextmanager
     def _records(self, table: str | None = None) -> Iterator[Records]:
         if self.kind not in _TABLES:
-            raise InputError(f"A {self.kind} has no records. Read its summary instead.")
+            raise InputError(f"This {self.kind} has no records. Read its summary instead.")
 
         def typed() -> pa.Table:
             with self._file(_TYPED) as file:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from rowsift import _outputs, _terminal
 from rowsift._artifact import Artifact, check_model_folder
@@ -15,7 +15,7 @@ from rowsift._variant_steps import Names, VariantSteps
 from rowsift._wire import TLS_SCHEME, from_struct
 from rowsift.errors import InputError
 from rowsift.v1 import common_pb2, scoring_pb2
-from rowsift.workflows import _augment, _curate, _demo, _export, _robustness, _sage, _scoring
+from rowsift.workflows import _augment, _curate, _demo, _export, _robustness, _sage, _scoring, _trace
 
 # A path, a folder, a hub id, an artifact or its id, a list of dicts, a pandas frame or a `datasets.Dataset`.
 Rows = Any
@@ -105,6 +105,65 @@ class Client(Operations):
         )
         scores = _scoring.Scoring(steps, plan).run(rows, references)
         return _saved(scores, output)
+
+    def index(
+        self,
+        pool: Rows,
+        model: Model,
+        *,
+        dimensions: int | None = None,
+        parameters: str | None = None,
+        columns: Mapping[str, str] | None = None,
+        precision: str = "auto",
+        template: StrPath | None = None,
+        max_length: int | None = None,
+        eos: bool = True,
+        batch_tokens: int | None = None,
+        workers: int | None = None,
+        fresh: bool = False,
+    ) -> Artifact:
+        """Sketches every row's gradient in `dimensions` bytes. `trace` finds an index of the default size by itself."""
+        steps = self._steps(columns, batch_tokens, fresh, workers)
+        spec = _gradient_spec(steps, pool, model, parameters, precision, encoding(template, max_length, eos))
+        return steps.index(dimensions=dimensions, **spec)
+
+    def trace(
+        self,
+        pool: Rows,
+        model: Model,
+        prompt: str,
+        completion: str,
+        *,
+        top: int | None = None,
+        index: str | Artifact | Literal[False] | None = None,
+        shortlist: int | None = None,
+        output: StrPath | None = None,
+        report: StrPath | None = None,
+        parameters: str | None = None,
+        columns: Mapping[str, str] | None = None,
+        precision: str = "auto",
+        template: StrPath | None = None,
+        max_length: int | None = None,
+        eos: bool = True,
+        batch_tokens: int | None = None,
+        workers: int | None = None,
+        fresh: bool = False,
+    ) -> Artifact:
+        """The `top` rows by `grad-sim` with an answer. Its records have `row`, `score`, `place` and `tokens`.
+
+        With an index, only its best `shortlist` rows are scored. `index=False` scores every row even if there is one.
+        `report` is an HTML file.
+        """
+        inputs, question = (pool, template, *model_inputs(model)), {"prompt": prompt, "completion": completion}
+        _outputs.check_files((output,), inputs)
+        if report is not None:
+            _outputs.check_page(report, inputs)
+        steps = self._steps(columns, batch_tokens, fresh, workers)
+        spec = _gradient_spec(steps, pool, model, parameters, precision, encoding(template, max_length, eos))
+        traced = _trace.run(steps, spec, question, index, {"top": top, "shortlist": shortlist})
+        if report is not None:
+            _trace.write_report(traced, question, report)
+        return _saved(traced, output)
 
     def select(
         self,
@@ -459,6 +518,20 @@ class Client(Operations):
     ) -> VariantSteps:
         execution = build(common_pb2.Execution, batch_tokens=batch_tokens, workers=workers)
         return VariantSteps(self._connection, execution, progress=self._progress, columns=columns, fresh=fresh)
+
+
+def _gradient_spec(
+    steps: VariantSteps, pool: Rows, model: Model, parameters: str | None, precision: str, how: common_pb2.Encoding
+) -> dict[str, Any]:
+    rows = steps.dataset(pool, "pool")
+    steps.check_columns()
+    return {
+        "pool": rows,
+        "model": steps.model(model),
+        "parameters": parameters,
+        "precision": precision,
+        "encoding": how,
+    }
 
 
 def _saved(artifact: Artifact, output: StrPath | None) -> Artifact:

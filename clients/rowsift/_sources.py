@@ -15,7 +15,7 @@ from rowsift._records import FORMATS, dumps, escaped, format_of
 from rowsift._wire import MODEL_FILES
 from rowsift.errors import InputError, NotFoundError
 
-_ARTIFACT = re.compile(r"(dataset|scores|model|result|comparison|verdicts|robustness)-[0-9a-f]{6,64}")
+_ARTIFACT = re.compile(r"(dataset|scores|index|trace|model|result|comparison|verdicts|robustness)-[0-9a-f]{6,64}")
 _HUB = re.compile(
     r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>[\w./-]+))?(:(?P<config>[\w.-]*)(:(?P<split>\w+))?)?"
 )

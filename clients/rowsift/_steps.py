@@ -81,13 +81,14 @@ class Steps:
             self.notices.append(text)
             _terminal.log.warning(_terminal.printable(text))
 
-    def dataset(self, source: Any, name: str, part: str = "PART_UNSPECIFIED") -> Artifact:
+    def dataset(self, source: Any, name: str, part: str = "PART_UNSPECIFIED", *, as_is: bool = False) -> Artifact:
+        """`as_is` is for rows of Rowsift's own making, to which the user's columns do not apply."""
         if found := self._existing(source, "dataset"):
             return found
         if isinstance(source, str) and source.startswith(_LM_EVAL):
             request = build(evaluation_pb2.ImportTaskRequest, name=source.removeprefix(_LM_EVAL))
             return self._run(f"Reading {source}", self._to.evaluation.ImportTask, request)
-        fields: dict[str, Any] = {"part": part, "columns": self._columns}
+        fields: dict[str, Any] = {"part": part, "columns": {} if as_is else self._columns}
         if isinstance(source, str | os.PathLike) and not _sources.as_path(source):
             parts = _sources.hub_parts(source, "file or folder")
             fields |= {"config": parts.pop("config", None), "split": parts.pop("split", None), "hub": parts}
@@ -164,6 +165,24 @@ class Steps:
 
     def check_score(self, options: Mapping[str, Any] | None, **spec: Any) -> None:
         self._to.call(self._to.scoring.Score, self._score_request(options, spec, validate_only=True))
+
+    def index(self, **spec: Any) -> Artifact:
+        message = build(scoring_pb2.IndexSpec, **spec)
+        request = scoring_pb2.IndexRequest(spec=message, execution=self._execution, salt=self._salt)
+        return self._run("Indexing", self._to.scoring.Index, request)
+
+    def stored_index(self, **spec: Any) -> str | None:
+        request = scoring_pb2.IndexRequest(spec=build(scoring_pb2.IndexSpec, **spec), only_if_stored=True)
+        return self._to.call(self._to.scoring.Index, request).job.artifact or None
+
+    def trace(self, **spec: Any) -> Artifact:
+        message = build(scoring_pb2.TraceSpec, **spec)
+        request = scoring_pb2.TraceRequest(spec=message, execution=self._execution, salt=self._salt)
+        return self._run("Tracing", self._to.scoring.Trace, request)
+
+    def check_trace(self, **spec: Any) -> None:
+        request = scoring_pb2.TraceRequest(spec=build(scoring_pb2.TraceSpec, **spec), validate_only=True)
+        self._to.call(self._to.scoring.Trace, request)
 
     def select(self, **spec: Any) -> Artifact:
         budgets = [name for name in ("keep", "drop", "keep_tokens") if spec.get(name) is not None]

@@ -15,6 +15,9 @@ POOL, REFERENCES = support.pairs(520, longest=3), support.pairs(3, seed=1)
 METHODS = ["bm25", "dsir", "rep-sim", "rds", "grad-dot", "grad-sim", "tracin", "less", "datainf", "ekfac"]
 METHODS += ["mates-probe", "classifier", "random"]
 
+# Between them these have every kind of pass.
+QUICK = ("dsir", "ekfac", "less")
+
 
 @pytest.fixture(scope="module")
 def scores(client, model, tmp_path_factory):
@@ -22,7 +25,7 @@ def scores(client, model, tmp_path_factory):
     encoder = support.save_encoder(tmp_path_factory.mktemp("encoder"), ["rating"])
 
     def score(method, **more):
-        aggregate = None if method in ("classifier", "random") else "matrix"
+        aggregate = None if method in ("classifier", "dsir", "random") else "matrix"
         settings = {"model": encoder if method == "classifier" else tuned, "aggregate": aggregate, "block": 2}
         return client.score(
             POOL[: 48 if method == "mates-probe" else None], REFERENCES, method=method, **settings, **more
@@ -31,7 +34,9 @@ def scores(client, model, tmp_path_factory):
     return score
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "method", [one if one in QUICK else pytest.param(one, marks=pytest.mark.long) for one in METHODS]
+)
 def test_a_job_that_starts_anew_at_every_shard_gives_the_same_scores(client, server, scores, method):
     """Nothing but the store passes from one shard to the next, as after a kill or between workers."""
     whole, store = scores(method), Store(server._log.parent)

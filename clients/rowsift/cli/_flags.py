@@ -79,17 +79,28 @@ PROMPTING = [
 ]
 ENCODING = [*PROMPTING, flag("eos", bool | None, "Whether end-of-text is a target. [default: eos]", "--eos/--no-eos")]
 
-SCORING = [
-    flag("method", str, "One of `rowsift methods`. [default: rep-sim with a model, bm25 without]", metavar="NAME"),
-    flag("options", list[str], "A setting of the method.", "--option", metavar="KEY=VALUE"),
+PARAMETERS = [
     flag(
         "parameters",
         str,
         "Whose gradients count. [default: lora for an adapter, else all]",
         metavar="all|lora|all-linear|REGEX",
     ),
+]
+SCORING = [
+    flag("method", str, "One of `rowsift methods`. [default: rep-sim with a model, bm25 without]", metavar="NAME"),
+    flag("options", list[str], "A setting of the method.", "--option", metavar="KEY=VALUE"),
+    *PARAMETERS,
     flag("aggregate", str, "Over the references: mean (default), max, pooled, group or matrix.", metavar="NAME"),
     flag("block", int, "References or groups in one gradient pass. [default: what fits in 2 GB]", min=1),
+]
+INDEXING = [flag("dimensions", int, "Bytes in a row's sketch. [default: 7936]")]
+TRACING = [
+    flag("top", int, "How many rows to show. [default: 10]"),
+    flag("index", str, "An index's id. [default: this pool's and model's, if there is one]", metavar="ID"),
+    flag("no_index", bool, "Score every row, even if there is an index.", default=False),
+    flag("shortlist", int, "How many of the index's best rows are scored exactly. [default: 200]"),
+    flag("report", str, "Write the rows, with their tokens highlighted, as an HTML page.", metavar="FILE"),
 ]
 CHECKPOINTS = [
     flag(

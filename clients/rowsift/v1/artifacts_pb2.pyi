@@ -64,7 +64,9 @@ class Artifact(_message.Message):
     id: _builtins.str
     """The kind, a hyphen, and the SHA-256 of the manifest in hex."""
     kind: _builtins.str
-    """"dataset", "scores", "model", "result", "comparison", "verdicts" or "robustness". Selections and variants are datasets."""
+    """"dataset", "scores", "index", "trace", "model", "result", "comparison", "verdicts" or "robustness". Selections
+    and variants are datasets.
+    """
     format_version: _builtins.int
     """The version of the stored format."""
     kept: _builtins.bool

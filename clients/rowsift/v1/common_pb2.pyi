@@ -43,8 +43,8 @@ class Execution(_message.Message):
     batch_tokens: _builtins.int
     """The most tokens in one batch, padding included. A longer row runs alone. Default: 1,024 on a CPU, 8,192 on a GPU."""
     workers: _builtins.int
-    """How many GPUs share the work: processes on one host, or pods in a cluster. Score, Evaluate and Train use it, and a
-    job that is already running keeps the number that it has. Default: 1.
+    """How many GPUs share the work: processes on one host, or pods in a cluster. Score, Index, Evaluate and Train use it,
+    and a job that is already running keeps the number that it has. Default: 1.
     """
     def __init__(
         self,

@@ -302,3 +302,265 @@ class Method(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__preparation) -> _WhichOneofReturnType__preparation | None: ...
 
 Global___Method: _TypeAlias = Method  # noqa: Y015
+
+@_typing.final
+class IndexSpec(_message.Message):
+    """What to index."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
+    PRECISION_FIELD_NUMBER: _builtins.int
+    ENCODING_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    """The id of the dataset."""
+    model: _builtins.str
+    """The id of the model."""
+    parameters: _builtins.str
+    """As in ScoreSpec."""
+    precision: _builtins.str
+    """"auto" (default), which is "float32"; "bfloat16" or "float64"."""
+    dimensions: _builtins.int
+    """The length of a row's sketch, from 64 to 131,072. Default: 7,936."""
+    @_builtins.property
+    def encoding(self) -> _common_pb2.Encoding:
+        """How rows become tokens."""
+
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+        model: _builtins.str = ...,
+        parameters: _builtins.str | None = ...,
+        precision: _builtins.str | None = ...,
+        encoding: _common_pb2.Encoding | None = ...,
+        dimensions: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_parameters", b"_parameters", "_precision", b"_precision", "dimensions", b"dimensions", "encoding", b"encoding", "parameters", b"parameters", "precision", b"precision"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_parameters", b"_parameters", "_precision", b"_precision", "dimensions", b"dimensions", "encoding", b"encoding", "model", b"model", "parameters", b"parameters", "pool", b"pool", "precision", b"precision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__dimensions: _TypeAlias = _typing.Literal["dimensions"]  # noqa: Y015
+    _WhichOneofArgType__dimensions: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions"]  # noqa: Y015
+    _WhichOneofReturnType__parameters: _TypeAlias = _typing.Literal["parameters"]  # noqa: Y015
+    _WhichOneofArgType__parameters: _TypeAlias = _typing.Literal["_parameters", b"_parameters"]  # noqa: Y015
+    _WhichOneofReturnType__precision: _TypeAlias = _typing.Literal["precision"]  # noqa: Y015
+    _WhichOneofArgType__precision: _TypeAlias = _typing.Literal["_precision", b"_precision"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__dimensions) -> _WhichOneofReturnType__dimensions | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__parameters) -> _WhichOneofReturnType__parameters | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__precision) -> _WhichOneofReturnType__precision | None: ...
+
+Global___IndexSpec: _TypeAlias = IndexSpec  # noqa: Y015
+
+@_typing.final
+class IndexRequest(_message.Message):
+    """Asks for an index."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: _builtins.int
+    EXECUTION_FIELD_NUMBER: _builtins.int
+    SALT_FIELD_NUMBER: _builtins.int
+    ONLY_IF_STORED_FIELD_NUMBER: _builtins.int
+    salt: _builtins.str
+    """Any text; a new value makes a new job."""
+    only_if_stored: _builtins.bool
+    """Start nothing, and return the job only if it has succeeded with no salt."""
+    @_builtins.property
+    def spec(self) -> Global___IndexSpec:
+        """What to index."""
+
+    @_builtins.property
+    def execution(self) -> _common_pb2.Execution:
+        """How to run it."""
+
+    def __init__(
+        self,
+        *,
+        spec: Global___IndexSpec | None = ...,
+        execution: _common_pb2.Execution | None = ...,
+        salt: _builtins.str = ...,
+        only_if_stored: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "spec", b"spec"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "only_if_stored", b"only_if_stored", "salt", b"salt", "spec", b"spec"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___IndexRequest: _TypeAlias = IndexRequest  # noqa: Y015
+
+@_typing.final
+class IndexResponse(_message.Message):
+    """Holds the indexing job."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def job(self) -> _jobs_pb2.Job:
+        """Its artifact is an "index"."""
+
+    def __init__(
+        self,
+        *,
+        job: _jobs_pb2.Job | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___IndexResponse: _TypeAlias = IndexResponse  # noqa: Y015
+
+@_typing.final
+class TraceSpec(_message.Message):
+    """What to trace. Give either index or scores."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
+    PRECISION_FIELD_NUMBER: _builtins.int
+    ENCODING_FIELD_NUMBER: _builtins.int
+    QUESTION_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
+    TOP_FIELD_NUMBER: _builtins.int
+    SHORTLIST_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    """The id of the dataset to search."""
+    model: _builtins.str
+    """The id of the model."""
+    parameters: _builtins.str
+    """As in ScoreSpec."""
+    precision: _builtins.str
+    """As in IndexSpec."""
+    question: _builtins.str
+    """The id of a dataset with one row: the prompt and the answer."""
+    index: _builtins.str
+    """The id of an index with the same pool, model, parameters and encoding. Its best rows are scored exactly."""
+    scores: _builtins.str
+    """The id of scores that Score gave this pool. Their top rows are taken."""
+    top: _builtins.int
+    """How many rows to return, at most 1,000. Default: 10."""
+    shortlist: _builtins.int
+    """How many of the index's rows to score exactly, if that is more. Default: 200."""
+    @_builtins.property
+    def encoding(self) -> _common_pb2.Encoding:
+        """How rows become tokens."""
+
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+        model: _builtins.str = ...,
+        parameters: _builtins.str | None = ...,
+        precision: _builtins.str | None = ...,
+        encoding: _common_pb2.Encoding | None = ...,
+        question: _builtins.str = ...,
+        index: _builtins.str | None = ...,
+        scores: _builtins.str | None = ...,
+        top: _builtins.int | None = ...,
+        shortlist: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "_parameters", b"_parameters", "_precision", b"_precision", "_scores", b"_scores", "_shortlist", b"_shortlist", "_top", b"_top", "encoding", b"encoding", "index", b"index", "parameters", b"parameters", "precision", b"precision", "scores", b"scores", "shortlist", b"shortlist", "top", b"top"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "_parameters", b"_parameters", "_precision", b"_precision", "_scores", b"_scores", "_shortlist", b"_shortlist", "_top", b"_top", "encoding", b"encoding", "index", b"index", "model", b"model", "parameters", b"parameters", "pool", b"pool", "precision", b"precision", "question", b"question", "scores", b"scores", "shortlist", b"shortlist", "top", b"top"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__index: _TypeAlias = _typing.Literal["index"]  # noqa: Y015
+    _WhichOneofArgType__index: _TypeAlias = _typing.Literal["_index", b"_index"]  # noqa: Y015
+    _WhichOneofReturnType__parameters: _TypeAlias = _typing.Literal["parameters"]  # noqa: Y015
+    _WhichOneofArgType__parameters: _TypeAlias = _typing.Literal["_parameters", b"_parameters"]  # noqa: Y015
+    _WhichOneofReturnType__precision: _TypeAlias = _typing.Literal["precision"]  # noqa: Y015
+    _WhichOneofArgType__precision: _TypeAlias = _typing.Literal["_precision", b"_precision"]  # noqa: Y015
+    _WhichOneofReturnType__scores: _TypeAlias = _typing.Literal["scores"]  # noqa: Y015
+    _WhichOneofArgType__scores: _TypeAlias = _typing.Literal["_scores", b"_scores"]  # noqa: Y015
+    _WhichOneofReturnType__shortlist: _TypeAlias = _typing.Literal["shortlist"]  # noqa: Y015
+    _WhichOneofArgType__shortlist: _TypeAlias = _typing.Literal["_shortlist", b"_shortlist"]  # noqa: Y015
+    _WhichOneofReturnType__top: _TypeAlias = _typing.Literal["top"]  # noqa: Y015
+    _WhichOneofArgType__top: _TypeAlias = _typing.Literal["_top", b"_top"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__index) -> _WhichOneofReturnType__index | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__parameters) -> _WhichOneofReturnType__parameters | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__precision) -> _WhichOneofReturnType__precision | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__scores) -> _WhichOneofReturnType__scores | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__shortlist) -> _WhichOneofReturnType__shortlist | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__top) -> _WhichOneofReturnType__top | None: ...
+
+Global___TraceSpec: _TypeAlias = TraceSpec  # noqa: Y015
+
+@_typing.final
+class TraceRequest(_message.Message):
+    """Asks for a trace."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: _builtins.int
+    EXECUTION_FIELD_NUMBER: _builtins.int
+    SALT_FIELD_NUMBER: _builtins.int
+    VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
+    salt: _builtins.str
+    """Any text; a new value makes a new job."""
+    validate_only: _builtins.bool
+    """Check the spec, except for index and scores, and start nothing."""
+    @_builtins.property
+    def spec(self) -> Global___TraceSpec:
+        """What to trace."""
+
+    @_builtins.property
+    def execution(self) -> _common_pb2.Execution:
+        """How to run it."""
+
+    def __init__(
+        self,
+        *,
+        spec: Global___TraceSpec | None = ...,
+        execution: _common_pb2.Execution | None = ...,
+        salt: _builtins.str = ...,
+        validate_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "spec", b"spec"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "salt", b"salt", "spec", b"spec", "validate_only", b"validate_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TraceRequest: _TypeAlias = TraceRequest  # noqa: Y015
+
+@_typing.final
+class TraceResponse(_message.Message):
+    """Holds the tracing job."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def job(self) -> _jobs_pb2.Job:
+        """Its artifact is a "trace". Unset for validate_only."""
+
+    def __init__(
+        self,
+        *,
+        job: _jobs_pb2.Job | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TraceResponse: _TypeAlias = TraceResponse  # noqa: Y015

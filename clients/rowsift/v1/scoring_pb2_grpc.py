@@ -40,6 +40,16 @@ class ScoringServiceStub(object):
                 request_serializer=rowsift_dot_v1_dot_scoring__pb2.ScoreRequest.SerializeToString,
                 response_deserializer=rowsift_dot_v1_dot_scoring__pb2.ScoreResponse.FromString,
                 _registered_method=True)
+        self.Index = channel.unary_unary(
+                '/rowsift.v1.ScoringService/Index',
+                request_serializer=rowsift_dot_v1_dot_scoring__pb2.IndexRequest.SerializeToString,
+                response_deserializer=rowsift_dot_v1_dot_scoring__pb2.IndexResponse.FromString,
+                _registered_method=True)
+        self.Trace = channel.unary_unary(
+                '/rowsift.v1.ScoringService/Trace',
+                request_serializer=rowsift_dot_v1_dot_scoring__pb2.TraceRequest.SerializeToString,
+                response_deserializer=rowsift_dot_v1_dot_scoring__pb2.TraceResponse.FromString,
+                _registered_method=True)
         self.ListMethods = channel.unary_unary(
                 '/rowsift.v1.ScoringService/ListMethods',
                 request_serializer=rowsift_dot_v1_dot_scoring__pb2.ListMethodsRequest.SerializeToString,
@@ -61,6 +71,23 @@ class ScoringServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Index(self, request, context):
+        """Starts a job that makes an "index" artifact: a sketch of every pool row's gradient, a byte for each dimension. Safe
+        to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Trace(self, request, context):
+        """Starts a job that makes a "trace" artifact: "trace.parquet" has the rows whose gradients have the highest cosine
+        with an answer's, best first, with row, score, place and tokens. Each token has its text and, if it is a target,
+        its part of the score. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListMethods(self, request, context):
         """Lists the methods that this server has, plug-ins included.
         """
@@ -75,6 +102,16 @@ def add_ScoringServiceServicer_to_server(servicer, server):
                     servicer.Score,
                     request_deserializer=rowsift_dot_v1_dot_scoring__pb2.ScoreRequest.FromString,
                     response_serializer=rowsift_dot_v1_dot_scoring__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Index': grpc.unary_unary_rpc_method_handler(
+                    servicer.Index,
+                    request_deserializer=rowsift_dot_v1_dot_scoring__pb2.IndexRequest.FromString,
+                    response_serializer=rowsift_dot_v1_dot_scoring__pb2.IndexResponse.SerializeToString,
+            ),
+            'Trace': grpc.unary_unary_rpc_method_handler(
+                    servicer.Trace,
+                    request_deserializer=rowsift_dot_v1_dot_scoring__pb2.TraceRequest.FromString,
+                    response_serializer=rowsift_dot_v1_dot_scoring__pb2.TraceResponse.SerializeToString,
             ),
             'ListMethods': grpc.unary_unary_rpc_method_handler(
                     servicer.ListMethods,
@@ -110,6 +147,60 @@ class ScoringService(object):
             '/rowsift.v1.ScoringService/Score',
             rowsift_dot_v1_dot_scoring__pb2.ScoreRequest.SerializeToString,
             rowsift_dot_v1_dot_scoring__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Index(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rowsift.v1.ScoringService/Index',
+            rowsift_dot_v1_dot_scoring__pb2.IndexRequest.SerializeToString,
+            rowsift_dot_v1_dot_scoring__pb2.IndexResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Trace(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rowsift.v1.ScoringService/Trace',
+            rowsift_dot_v1_dot_scoring__pb2.TraceRequest.SerializeToString,
+            rowsift_dot_v1_dot_scoring__pb2.TraceResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,15 @@ class ScoringServiceStub:
     scored has a null score and a reason. "group" and "matrix" add the list "scores".
     INVALID_ARGUMENT for an unknown method or option. Safe to retry.
     """
+    Index: _grpc.UnaryUnaryMultiCallable[_scoring_pb2.IndexRequest, _scoring_pb2.IndexResponse]
+    """Starts a job that makes an "index" artifact: a sketch of every pool row's gradient, a byte for each dimension. Safe
+    to retry.
+    """
+    Trace: _grpc.UnaryUnaryMultiCallable[_scoring_pb2.TraceRequest, _scoring_pb2.TraceResponse]
+    """Starts a job that makes a "trace" artifact: "trace.parquet" has the rows whose gradients have the highest cosine
+    with an answer's, best first, with row, score, place and tokens. Each token has its text and, if it is a target,
+    its part of the score. Safe to retry.
+    """
     ListMethods: _grpc.UnaryUnaryMultiCallable[_scoring_pb2.ListMethodsRequest, _scoring_pb2.ListMethodsResponse]
     """Lists the methods that this server has, plug-ins included."""
 
@@ -52,6 +61,15 @@ class ScoringServiceAsyncStub(ScoringServiceStub):
     row, in pool order. Higher means that training on the row makes the references more likely. A row that cannot be
     scored has a null score and a reason. "group" and "matrix" add the list "scores".
     INVALID_ARGUMENT for an unknown method or option. Safe to retry.
+    """
+    Index: _aio.UnaryUnaryMultiCallable[_scoring_pb2.IndexRequest, _scoring_pb2.IndexResponse]  # type: ignore[assignment]
+    """Starts a job that makes an "index" artifact: a sketch of every pool row's gradient, a byte for each dimension. Safe
+    to retry.
+    """
+    Trace: _aio.UnaryUnaryMultiCallable[_scoring_pb2.TraceRequest, _scoring_pb2.TraceResponse]  # type: ignore[assignment]
+    """Starts a job that makes a "trace" artifact: "trace.parquet" has the rows whose gradients have the highest cosine
+    with an answer's, best first, with row, score, place and tokens. Each token has its text and, if it is a target,
+    its part of the score. Safe to retry.
     """
     ListMethods: _aio.UnaryUnaryMultiCallable[_scoring_pb2.ListMethodsRequest, _scoring_pb2.ListMethodsResponse]  # type: ignore[assignment]
     """Lists the methods that this server has, plug-ins included."""
@@ -69,6 +87,27 @@ class ScoringServiceServicer(metaclass=_abc_1.ABCMeta):
         row, in pool order. Higher means that training on the row makes the references more likely. A row that cannot be
         scored has a null score and a reason. "group" and "matrix" add the list "scores".
         INVALID_ARGUMENT for an unknown method or option. Safe to retry.
+        """
+
+    @_abc_1.abstractmethod
+    def Index(
+        self,
+        request: _scoring_pb2.IndexRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_scoring_pb2.IndexResponse, _abc.Awaitable[_scoring_pb2.IndexResponse]]:
+        """Starts a job that makes an "index" artifact: a sketch of every pool row's gradient, a byte for each dimension. Safe
+        to retry.
+        """
+
+    @_abc_1.abstractmethod
+    def Trace(
+        self,
+        request: _scoring_pb2.TraceRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_scoring_pb2.TraceResponse, _abc.Awaitable[_scoring_pb2.TraceResponse]]:
+        """Starts a job that makes a "trace" artifact: "trace.parquet" has the rows whose gradients have the highest cosine
+        with an answer's, best first, with row, score, place and tokens. Each token has its text and, if it is a target,
+        its part of the score. Safe to retry.
         """
 
     @_abc_1.abstractmethod

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.pytorch_utils import Conv1D
 
 from rowsift.errors import InputError
@@ -129,6 +130,25 @@ class Gradients:
         self.visit(rows, add, advance)
         return (dots / _lengths(squares)[:, None] if unit else dots).cpu().numpy()
 
+    def by_target(self, row: Encoded, direction: Mapping[str, Tensor]) -> NDArray[np.float64]:
+        """Each target's part of the row's unit gradient dotted with a direction. They add up to that product.
+
+        The product is linear in the weights of the targets' losses, so its gradient with respect to them is the answer.
+        """
+        batch = next(batching.for_targets([row], 0, self._model.device))
+        # Fused attention has no second derivative.
+        with self._unfrozen(list(self._parameters)) as values, torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+            logits = self._model.logits(batch)
+            weights = torch.ones(len(logits), device=logits.device, requires_grad=True)
+            error = (_error(logits, batch) * weights[:, None]).to(logits.dtype)
+            found = torch.autograd.grad(logits, values, error, create_graph=True, allow_unused=True)
+            used = {name: one for name, one in zip(self._parameters, found, strict=True) if one is not None}
+            squares = sum(widened(one.detach()).square().sum(-1).double().sum() for one in used.values())
+            along = [direction[name].to(one.dtype) for name, one in used.items()]
+            (parts,) = torch.autograd.grad(list(used.values()), weights, along)
+        count = len(parts)
+        return (parts.double() / count / _lengths(torch.as_tensor(squares) / count**2)).cpu().numpy()
+
     def _visit_fast(self, rows: Sequence[Encoded], batch: Batch, visit: Callable[[RowGradients], None]) -> None:
         lengths = [_tokens_read(rows[index]) for index in batch.indices]
         scales = 1 / torch.tensor(batch.counts, dtype=torch.float64, device=self._model.device)
@@ -156,14 +176,11 @@ class Gradients:
         return torch.zeros(len(batch.indices), dtype=torch.float64, device=self._model.device)
 
     def _differentiate(self, batch: Batch, inputs: list[Tensor]) -> Sequence[Tensor | None]:
-        """The gradient of the summed loss. At the logits it is softmax - one-hot, which needs no autograd."""
+        """The gradient of the summed loss."""
         logits = self._model.logits(batch)
         if not logits.requires_grad:
             return [None] * len(inputs)
-        with torch.no_grad():
-            error = widened(logits).softmax(-1)
-            error[torch.arange(len(error), device=error.device), batch.labels] -= 1
-        return torch.autograd.grad(logits, inputs, error.to(logits.dtype), allow_unused=True)
+        return torch.autograd.grad(logits, inputs, _error(logits, batch).to(logits.dtype), allow_unused=True)
 
     def _backward(self, batch: Batch, visit: Visit, also: Sequence[Tensor] = ()) -> Sequence[Tensor | None]:
         """Visits each fast parameter as soon as all its uses have their gradients, so that they can be freed."""
@@ -248,6 +265,13 @@ class Gradients:
             if not float(torch.linalg.vector_norm(residue)) <= tolerance * (size + 1e-3):
                 slow.append(name)
         return slow
+
+
+def _error(logits: Tensor, batch: Batch) -> Tensor:
+    """The summed loss's gradient at the logits is softmax - one-hot, which needs no autograd."""
+    error = widened(logits.detach()).softmax(-1)
+    error[torch.arange(len(error), device=error.device), batch.labels] -= 1
+    return error
 
 
 def _lengths(squares: Tensor) -> Tensor:

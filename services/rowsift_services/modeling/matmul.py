@@ -103,7 +103,8 @@ class _FrozenLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return _onednn(gradients[0], ctx.saved_tensors[0].T, None), None, None
+        # Through this class again, so that the backward pass can itself be differentiated.
+        return _FrozenLinear.apply(gradients[0], ctx.saved_tensors[0].T, None), None, None
 
 
 def _forward(module: Any, x: Tensor) -> Tensor:

@@ -41,12 +41,16 @@ class Job:
     @classmethod
     def declare(cls, store: Store, kind: str, spec: dict[str, Any], versions: dict[str, str], salt: str) -> "Job":
         request = {"kind": kind, "spec": spec, "versions": versions, "salt": salt}
-        job = cls(store, digest_of(canonical(request)))
+        job = cls.of(store, **request)
         usage.claim(store, job.id, *(name for name in usage.named_in(spec) if "-" in name))
         # A finished job must be readable even when the disk is full.
         if not store.exists(f"specs/{job.id}"):
             store.create(f"specs/{job.id}", canonical({**request, "created": time.time()}))
         return job
+
+    @classmethod
+    def of(cls, store: Store, **request: Any) -> "Job":
+        return cls(store, digest_of(canonical(request)))
 
     @classmethod
     def find(cls, store: Store, prefix: str) -> "Job":

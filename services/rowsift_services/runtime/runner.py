@@ -49,6 +49,11 @@ class Runner:
             self._start(task, job, status.attempts + 1, execution or {})
         return job
 
+    def stored(self, task: type[Task[Any]], spec: Spec, versions: dict[str, str]) -> Job | None:
+        """The job that has computed a spec, if its result is there. It starts nothing."""
+        job = Job.of(self.store, kind=task.kind, spec=spec.model_dump(mode="json"), versions=versions, salt="")
+        return job if (found := job.status().artifact) and manifests.is_whole(self.store, found) else None
+
     def status(self, job: Job) -> Status:
         status = job.status()
         error = self._unrecorded.get((job.id, status.attempts))

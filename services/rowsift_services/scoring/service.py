@@ -1,5 +1,7 @@
 """ScoringService."""
 
+from typing import TypeVar
+
 import grpc
 
 from rowsift._wire import from_struct, to_struct
@@ -10,8 +12,14 @@ from rowsift_services.modeling.settings import ENCODER_VERSION
 from rowsift_services.runtime import diagnosis, manifests, rpc
 from rowsift_services.runtime.runner import Runner
 from rowsift_services.scoring import registry
+from rowsift_services.scoring.indexing import GradientSpec, Index, IndexSpec
 from rowsift_services.scoring.task import Score, ScoreSpec
+from rowsift_services.scoring.tracing import Trace, TraceSpec
 
+G = TypeVar("G", bound=GradientSpec)
+
+# A stored index is searched with a new sketch, so a change to sketches must keep the old way for old indexes.
+_TRACE_VERSIONS = {"sketch": "1", "encoder": ENCODER_VERSION}
 CHECKS = {"device": diagnosis.device, "workers": diagnosis.workers}
 
 
@@ -45,7 +53,7 @@ class Scoring(scoring_pb2_grpc.ScoringServiceServicer):
             if len({*spec.checkpoints, model.id}) <= len(spec.checkpoints):
                 raise InputError("A checkpoint is given twice, and would count twice. --model is the last one.")
             if method.needs_gradients:
-                spec.parameters = asked.parameters or ("lora" if "base" in model.summary else "all")
+                spec.parameters = _parameters(asked.parameters, model)
                 spec.block = asked.block
             if method.reads_tokens:
                 spec.encoding, versions["encoder"] = asked.encoding, ENCODER_VERSION
@@ -53,8 +61,45 @@ class Scoring(scoring_pb2_grpc.ScoringServiceServicer):
             return pb.ScoreResponse()
         return pb.ScoreResponse(job=rpc.start(self._runner, Score, spec, versions, request))
 
+    def Index(self, request: pb.IndexRequest, context: object) -> pb.IndexResponse:
+        spec = self._resolved(rpc.parse(IndexSpec, request.spec))
+        if not request.only_if_stored:
+            return pb.IndexResponse(job=rpc.start(self._runner, Index, spec, _TRACE_VERSIONS, request))
+        job = self._runner.stored(Index, spec, _TRACE_VERSIONS)
+        return pb.IndexResponse(job=job and rpc.job_message(self._runner, job))
+
+    def Trace(self, request: pb.TraceRequest, context: object) -> pb.TraceResponse:
+        spec = self._resolved(rpc.parse(TraceSpec, request.spec))
+        spec.question = rpc.resolve(self._store, spec.question, "dataset")
+        if request.validate_only:
+            return pb.TraceResponse()
+        if (spec.index is None) == (spec.scores is None):
+            raise InputError("A trace needs a shortlist. Give either an index or scores.")
+        source = manifests.load(self._store, spec.index or spec.scores or "", "index" if spec.index else "scores")
+        ours = spec.model_dump(mode="json")
+        for name in ("pool", "model", "parameters", "encoding") if spec.index else ("pool",):
+            if source.spec.get(name) != ours[name]:
+                raise InputError(
+                    f"{source.id[:18]} and this trace differ in their {name}. Give what that was made with, or make "
+                    "it again."
+                )
+        spec.index, spec.scores = (source.id, None) if spec.index else (None, source.id)
+        return pb.TraceResponse(job=rpc.start(self._runner, Trace, spec, _TRACE_VERSIONS, request))
+
+    def _resolved(self, spec: G) -> G:
+        model = manifests.load(self._store, spec.model, "model")
+        spec.pool, spec.model = rpc.resolve(self._store, spec.pool, "dataset"), model.id
+        spec.parameters = _parameters(spec.parameters, model)
+        # One answer is too few to check bfloat16's ranking on.
+        spec.precision = "float32" if spec.precision == "auto" else spec.precision
+        return spec
+
     def ListMethods(self, request: pb.ListMethodsRequest, context: object) -> pb.ListMethodsResponse:
         return pb.ListMethodsResponse(methods=map(_describe, registry.names()))
+
+
+def _parameters(asked: str | None, model: manifests.Artifact) -> str:
+    return asked or ("lora" if "base" in model.summary else "all")
 
 
 def _describe(name: str) -> pb.Method:

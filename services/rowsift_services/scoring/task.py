@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from itertools import chain, islice, product
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import safetensors.numpy
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field
 
 from rowsift.errors import InputError, PreconditionError
 from rowsift_services.data import tables
@@ -34,27 +34,29 @@ _EARLY_SHARD_ROWS, _REFERENCE_SHARDS = 256, 24
 _BLOCK_BYTES = 2 * 10**9
 
 
+def _compiles(pattern: str | None) -> str | None:
+    try:
+        re.compile(pattern or "")
+    except re.error as error:
+        raise ValueError(f"it should be all, lora or a regular expression ({error})") from None
+    return pattern
+
+
+Selector = Annotated[str | None, AfterValidator(_compiles)]
+
+
 class ScoreSpec(Spec):
     pool: str
     references: str | None = None
     method: str = "auto"
     options: dict[str, Any] = {}
     model: str | None = None
-    parameters: str | None = None
+    parameters: Selector = None
     precision: Precision = "auto"
     encoding: Encoding = Encoding()
     aggregate: Aggregate = "mean"
     checkpoints: list[str] = []
     block: int | None = Field(default=None, ge=1)
-
-    @field_validator("parameters")
-    @classmethod
-    def _compiles(cls, pattern: str | None) -> str | None:
-        try:
-            re.compile(pattern or "")
-        except re.error as error:
-            raise ValueError(f"it should be all, lora or a regular expression ({error})") from None
-        return pattern
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,60 @@
+"""How much of the exact top rows `trace` finds through an index, and how long a search of a large index takes."""
+
+import argparse
+import statistics
+import time
+
+import numpy as np
+
+import rowsift
+from benchmarks import data
+
+_TOP, _SHORTLIST, _DIMENSIONS = 50, 200, 7936
+
+
+def search_seconds(rows: int) -> list[float]:
+    """The search's time does not depend on what the sketches hold, so they are random."""
+    import torch
+
+    from rowsift_services.modeling.sketches import cosines
+
+    stored, query = torch.randint(-127, 128, (rows, _DIMENSIONS), dtype=torch.int8), torch.randn(_DIMENSIONS)
+    times = []
+    for _ in range(3):
+        started = time.perf_counter()
+        np.argsort(-cosines(stored, torch.ones(rows), query).numpy(), kind="stable")
+        times.append(time.perf_counter() - started)
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=2000)
+    parser.add_argument("--questions", type=int, default=4)
+    parser.add_argument("--search-only", action="store_true")
+    arguments = parser.parse_args()
+    times = search_seconds(100_000)
+    print(f"Searching 100,000 sketches: {statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f})")
+    if arguments.search_only:
+        return
+    rows = data.alpaca_pairs(arguments.questions + arguments.rows)
+    questions, pool = rows[: arguments.questions], rows[arguments.questions :]
+    with rowsift.connect() as client:
+        index = client.index(pool, data.MODEL, dimensions=_DIMENSIONS)
+        print(
+            f"The index of {len(pool):,} rows takes {index.summary['bytes'] / len(pool):,.0f} bytes a row.", flush=True
+        )
+        settings = {"method": "grad-sim", "aggregate": "matrix", "block": len(questions), "precision": "float32"}
+        exact = np.array(
+            [one["scores"] for one in client.score(pool, questions, model=data.MODEL, **settings).records()]
+        )
+        shares = []
+        for question, column in zip(questions, exact.T, strict=True):
+            found = client.trace(pool, data.MODEL, **question, index=index, top=_TOP, shortlist=_SHORTLIST).records()
+            shares.append(len({one["row"] for one in found} & set(np.argsort(-column)[:_TOP].tolist())) / _TOP)
+            print(f"{shares[-1]:.0%} of the exact top {_TOP}", flush=True)
+    print(f"Mean: {statistics.mean(shares):.1%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+"""The job that sketches every row of a pool, and the search of what it stores."""
+
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+from pydantic import Field
+
+from rowsift.errors import InputError
+from rowsift_services.data import tables
+from rowsift_services.data.tables import Dataset
+from rowsift_services.modeling.settings import Encoding, Precision
+from rowsift_services.runtime.manifests import Artifact
+from rowsift_services.runtime.tasks import Spec, Stage, Task
+from rowsift_services.scoring.checkpoints import Checkpoint
+from rowsift_services.scoring.shards import Rows
+from rowsift_services.scoring.task import Selector
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rowsift_services.modeling.encoding import Encoder
+    from rowsift_services.modeling.sketches import Sketcher
+
+
+class GradientSpec(Spec):
+    """What an index and a trace must have in common."""
+
+    pool: str
+    model: str
+    parameters: Selector = None
+    precision: Precision = "auto"
+    encoding: Encoding = Encoding()
+
+
+class IndexSpec(GradientSpec):
+    # With a row's scale and position, this is just under 8,000 bytes.
+    dimensions: int = Field(default=7936, ge=64, le=1 << 17)
+
+
+class Index(Task[IndexSpec]):
+    kind = "index"
+    spec_type = IndexSpec
+    divisible = True
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return [Stage("Indexing", [len(shard) for shard in self._shards])]
+
+    @property
+    def uses_device(self) -> bool:
+        return True
+
+    def run(self, stage: int, shard: int) -> bytes:
+        from rowsift_services.modeling import sketches
+        from rowsift_services.modeling.gradients import gradients_of
+
+        rows, done = Rows(self._pool.entries(self._shards[shard]), self._encoder), 0
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            self.report(done / len(rows.slots))
+
+        gradients = gradients_of(self._checkpoint.model(self.spec.precision), self.spec.parameters or "all")
+        found = self._sketcher.sketch(gradients, rows.encoded, advance).cpu()
+        finite = found.isfinite().all(1).numpy()
+        for slot in np.array(rows.slots, dtype=int)[~finite]:
+            rows.skipped[slot] = "its gradient is not finite"
+        stored, scales = sketches.quantised(found[finite])
+        arrays = {
+            "sketches": stored.numpy(),
+            "scales": scales.numpy(),
+            "rows": np.array(rows.positions, np.int64)[finite],
+        }
+        notes = json.dumps({"skipped": rows.skipped, "cut": sum(one.cut for one in rows.encoded)}).encode()
+        return len(notes).to_bytes(8) + notes + safetensors.numpy.save(arrays)
+
+    def finish(self) -> str:
+        self.input(self.spec.model, "model")
+        skipped, cut, size = list[str | None](), 0, 0
+        for number, record in enumerate(self.records(0)):
+            self.report()
+            notes = json.loads(record[8 : (end := 8 + int.from_bytes(record[:8]))])
+            size += (self.scratch / f"sketches-{number:05}.safetensors").write_bytes(record[end:])
+            skipped, cut = skipped + notes["skipped"], cut + notes["cut"]
+        if all(skipped):
+            raise InputError(f"No row of the pool can be indexed. For the first, {skipped[0]}.")
+        for sentence in tables.describe_skipped(self._pool.values("place"), skipped, "rows", "are not indexed"):
+            self.job.add_notice(sentence)
+        if cut:
+            self.job.add_notice(f"{cut:,} of {len(skipped):,} rows lost their end to the length limit (--max-length).")
+        return self.publish("index", {"rows": len(skipped), "skipped": sum(map(bool, skipped)), "bytes": size})
+
+    @cached_property
+    def _pool(self) -> Dataset:
+        return Dataset(self.input(self.spec.pool, "dataset").path(tables.ROWS))
+
+    @cached_property
+    def _shards(self) -> list[range]:
+        return self._pool.shards()
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.input(self.spec.model, "model"), "language", self.batch_tokens)
+
+    @cached_property
+    def _encoder(self) -> "Encoder":
+        from rowsift_services.modeling.encoding import Encoder
+
+        return Encoder(self._checkpoint.vocabulary, self.spec.encoding)
+
+    @cached_property
+    def _sketcher(self) -> "Sketcher":
+        from rowsift_services.modeling.model import default_device
+        from rowsift_services.modeling.sketches import Sketcher
+
+        return Sketcher(self.spec.dimensions, default_device())
+
+
+def search(index: Artifact, query: "Tensor") -> NDArray[np.float64]:
+    """Each row's estimated cosine with a sketch, or NaN if the row is not indexed."""
+    from rowsift_services.modeling.sketches import cosines
+
+    found = np.full(index.summary["rows"], np.nan)
+    for part in _parts(index):
+        if len(part["rows"]):
+            found[part["rows"].numpy()] = cosines(part["sketches"], part["scales"], query).numpy()
+    return found
+
+
+def _parts(index: Artifact) -> Iterator[dict[str, "Tensor"]]:
+    import safetensors.torch
+
+    return (safetensors.torch.load_file(index.path(name)) for name in index.files)
