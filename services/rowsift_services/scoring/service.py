@@ -66,7 +66,7 @@ class Scoring(scoring_pb2_grpc.ScoringServiceServicer):
         if not request.only_if_stored:
             return pb.IndexResponse(job=rpc.start(self._runner, Index, spec, _TRACE_VERSIONS, request))
         job = self._runner.stored(Index, spec, _TRACE_VERSIONS)
-        return pb.IndexResponse(job=job and rpc.job_message(self._runner, job))
+        return pb.IndexResponse(job=rpc.job_message(self._runner, job) if job else None)
 
     def Trace(self, request: pb.TraceRequest, context: object) -> pb.TraceResponse:
         spec = self._resolved(rpc.parse(TraceSpec, request.spec))
