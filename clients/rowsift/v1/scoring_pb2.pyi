@@ -61,7 +61,7 @@ class ScoreSpec(_message.Message):
     """
     block: _builtins.int
     """For gradient methods, how many references or groups share one pass over the pool. Each takes a float32 copy of the
-    chosen parameters. Default: as many as fit in 2 GB.
+    chosen parameters. Default: as many copies of the whole adapter or model as fit in 2 GB.
     """
     @_builtins.property
     def options(self) -> _struct_pb2.Struct:

@@ -87,7 +87,7 @@ class _Curation:
         """Whatever can fail in seconds comes before whatever takes hours."""
         steps, plan = self._steps, self._plan
         running = {"precision": plan.precision, "encoding": plan.encoding}
-        wanted = _scoring.Plan(plan.method, plan.options, self._model, (), plan.scoring, running, model_is_trained=True)
+        wanted = _scoring.Plan(plan.method, plan.options, plan.model, (), plan.scoring, running, model_is_trained=True)
         scoring = _scoring.Scoring(steps, wanted)
         scoring.check(self._pool, self._references)
         if plan.round_robin and plan.scoring["aggregate"] not in ("group", "matrix"):

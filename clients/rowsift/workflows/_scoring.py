@@ -40,6 +40,11 @@ class Scoring:
     def check(self, pool: Artifact, references: Artifact | None) -> None:
         spec = self._spec(pool, references, self._models)
         if self._method.preparation == "regressor":
+            if spec["aggregate"] in ("group", "matrix") or self._plan.checkpoints:
+                raise InputError(
+                    f"{self._plan.method} predicts one score from one model. Leave out --checkpoint, and give "
+                    "--aggregate mean or max."
+                )
             self._steps.check_score(self._probing, **spec | {"method": _PROBE})
             spec = self._predicting(pool, self._models[0])
         self._steps.check_score(self._options, **spec)
@@ -55,9 +60,22 @@ class Scoring:
         if self._method.preparation == "regressor":
             spec = self._predicting(pool, self._fit_regressor(trainable or pool, references))
         scores = self._steps.score("Scoring", self._options, **spec)
-        if not (self._method.needs_model or self._plan.model is None or self._plan.model_is_trained):
-            self._steps.notice(f"{self._plan.method} needs no model, so --model is ignored.")
+        self._note_ignored(scores)
         return scores
+
+    def _note_ignored(self, scores: Artifact) -> None:
+        plan, method = self._plan, scores.spec["method"]
+        if plan.checkpoints and not scores.spec["checkpoints"]:
+            self._steps.notice(f"{method} does not use the model's checkpoints, so --checkpoint is ignored.")
+        # Otherwise these flags also serve for training.
+        if plan.model_is_trained:
+            return
+        if plan.model is not None and not self._method.needs_model:
+            self._steps.notice(f"{method} needs no model, so --model is ignored.")
+        asked, used = plan.running["encoding"], scores.spec["encoding"]
+        ours = (asked.template or None, asked.max_length or None, asked.eos)
+        if ours != (used["template"], used["max_length"], used["eos"]) and not self._method.preparation:
+            self._steps.notice(f"{method} reads rows as text, so --template, --max-length and --no-eos are ignored.")
 
     def _read_models(self) -> list[Artifact]:
         plan, own = self._plan, self._method.own_model

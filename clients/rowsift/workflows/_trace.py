@@ -21,6 +21,8 @@ def run(
         index = steps.stored_index(**spec)
     if index:
         return steps.trace(question=asked, index=index, **spec, **sizes)
+    if sizes["shortlist"]:
+        steps.notice("No index is used, so every row is scored and --shortlist is ignored.")
     steps.check_trace(question=asked, **spec, **sizes)
     exact = {**spec, "precision": "float32"} if spec["precision"] == "auto" else spec
     scores = steps.score("Scoring every row", None, references=asked, method="grad-sim", **exact)

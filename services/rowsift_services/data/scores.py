@@ -56,7 +56,8 @@ def _line(record: Record, position: int) -> dict[str, Any]:
     with suppress(ValueError):
         columns = json.loads(columns) if isinstance(columns, str) else columns
     if isinstance(columns, list):
-        line["scores"] = [None if one is None else _number(record, "scores", one) for one in columns]
+        # pandas turns a null among numbers into NaN.
+        line["scores"] = [None if one is None or one != one else _number(record, "scores", one) for one in columns]
     return line
 
 

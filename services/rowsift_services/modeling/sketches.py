@@ -7,7 +7,6 @@ keeps inner products unbiased. All parameters share the sketch, so those with th
 
 import zlib
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 import torch
@@ -24,7 +23,7 @@ _SIDE = 256
 class Sketcher:
     def __init__(self, dimensions: int, device: torch.device) -> None:
         self._dimensions, self._device = dimensions, device
-        self._places = cache(self._draw)
+        self._drawn: dict[str, tuple[Tensor, Tensor]] = {}
 
     def sketch(self, gradients: Gradients, rows: Sequence[Encoded], advance: Advance = lambda _: None) -> Tensor:
         """[rows, dimensions], each of length 1."""
@@ -60,12 +59,14 @@ class Sketcher:
         signed = widened(values).float() * signs
         return signed.new_zeros(*values.shape[:-1], size).scatter_add_(-1, places.expand_as(signed), signed)
 
-    def _draw(self, name: str, length: int, size: int) -> tuple[Tensor, Tensor]:
+    def _places(self, name: str, length: int, size: int) -> tuple[Tensor, Tensor]:
         """NumPy draws them, so that every device has the same. Places are as evenly filled as they can be."""
-        draw = np.random.default_rng(zlib.crc32(name.encode()))
-        places = draw.permutation(max(length, size))[:length] % size
-        signs = 2 * draw.integers(2, size=length, dtype=np.int8) - 1
-        return torch.as_tensor(places, device=self._device), torch.as_tensor(signs, device=self._device)
+        if name not in self._drawn:
+            draw = np.random.default_rng(zlib.crc32(name.encode()))
+            places = torch.as_tensor(draw.permutation(max(length, size))[:length] % size, device=self._device)
+            signs = torch.as_tensor(2 * draw.integers(2, size=length, dtype=np.int8) - 1, device=self._device)
+            self._drawn[name] = places, signs
+        return self._drawn[name]
 
 
 def quantised(sketches: Tensor) -> tuple[Tensor, Tensor]:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 # A shard of an early pass may store an array as large as the model, so there are few of them.
 _EARLY_SHARD_ROWS, _REFERENCE_SHARDS = 256, 24
-_BLOCK_BYTES = 2 * 10**9
+_BLOCK_BYTES, _GROUP_BYTES = 2 * 10**9, 4 * 10**6
 
 
 def _compiles(pattern: str | None) -> str | None:
@@ -121,6 +121,7 @@ class Score(Task[ScoreSpec]):
         self._current, aggregation, path = None, self._aggregation, self.scratch / tables.SCORES
         schema = tables.COLUMNS_SCHEMA if aggregation.keeps_columns else tables.SCORES_SCHEMA
         hashes, start, cut, tokens = self._pool.values("row_hash"), 0, 0, 0
+        waiting: list[pa.Table] = []
         with pq.ParquetWriter(path, schema) as writer:
             for outcome in self._combined():
                 found, count = outcome.arrays[SCORES], len(outcome.skipped)
@@ -128,8 +129,11 @@ class Score(Task[ScoreSpec]):
                 columns += [outcome.skipped, list(islice(hashes, count))]
                 if aggregation.keeps_columns:
                     columns.append(self._as_lists(found))
-                writer.write_table(pa.table(columns, schema=schema))
+                waiting.append(pa.table(columns, schema=schema))
                 start, cut, tokens = start + count, cut + outcome.cut, tokens + outcome.tokens
+                if start == len(self._pool) or sum(one.nbytes for one in waiting) > _GROUP_BYTES:
+                    writer.write_table(pa.concat_tables(waiting))
+                    waiting.clear()
         written = Dataset(path)
         if all(written.values("skipped")):
             raise InputError(f"No row of the pool can be scored. For the first, {next(written.values('skipped'))}.")
@@ -166,11 +170,11 @@ class Score(Task[ScoreSpec]):
 
     def _as_lists(self, found: Any) -> pa.Array:
         """With a null for each column that has no usable reference, and for each row that has no score."""
-        rows, width = len(found), len(self._aggregation.columns)
-        whole = np.full((rows, width), np.nan)
-        whole[:, self._live] = found
-        offsets, unscored = pa.array(np.arange(rows + 1) * width, pa.int32()), pa.array(np.isnan(found[:, 0]))
-        return pa.ListArray.from_arrays(offsets, pa.array(whole.ravel(), from_pandas=True), mask=unscored)
+        scored, width = ~np.isnan(found[:, 0]), len(self._aggregation.columns)
+        whole = np.full((scored.sum(), width), np.nan)
+        whole[:, self._live] = found[scored]
+        offsets = pa.array(np.cumsum([0, *scored]) * width, pa.int32())
+        return pa.ListArray.from_arrays(offsets, pa.array(whole.ravel(), from_pandas=True), mask=pa.array(~scored))
 
     def _account(self, data: Dataset, reasons: Any, cut: int, noun: str, verb: str) -> None:
         """Tells the user what was skipped and what was cut."""

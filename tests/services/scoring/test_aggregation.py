@@ -71,7 +71,8 @@ def test_other_methods_matrices_agree_with_their_means(client, model, method, op
 def test_references_take_turns_to_pick_from_a_saved_matrix(client, tmp_path, name):
     pool = [{"text": text} for text in ("red red red", "red red box", "red box box", "", "blue box box", "box")]
     references = [{"text": "red"}, {"text": ""}, {"text": "blue"}]
-    client.score(pool, references, aggregate="matrix", output=tmp_path / name)
+    frame = client.score(pool, references, aggregate="matrix", output=tmp_path / name).table().to_pandas()
+    assert client.select(pool, frame, keep=3, round_robin=True).records() == [*pool[:2], pool[4]]
     assert client.select(pool, tmp_path / name, keep=2).records() == pool[:2]
     assert client.select(pool, tmp_path / name, keep=3, round_robin=True).records() == [*pool[:2], pool[4]]
 

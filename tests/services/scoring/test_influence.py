@@ -128,3 +128,9 @@ def test_less_warms_up_a_model_that_has_no_optimiser_state(client, model):
     assert sum(scores.summary["checkpoint_weights"]) == pytest.approx(1)
     with pytest.raises(InputError, match="no moments that fit"):
         client.score(POOL, REFERENCES, method="less", model=last, parameters="all")
+
+
+def test_curate_scores_a_folder_as_score_does(client, run):
+    settings = {"method": "less", "model": run[0][1]}
+    summary = client.curate(POOL, REFERENCES, keep=3, train=False, **settings)
+    assert summary["settings"]["scoring"]["model"] == client.score(POOL, REFERENCES, **settings).spec["model"]
