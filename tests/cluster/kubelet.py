@@ -201,7 +201,9 @@ class Pod(threading.Thread):
         mounts = {one["mountPath"]: str(volumes[one["name"]]) for one in container["volumeMounts"]}
         outside = [re.escape(host) for host in list(self._kubelet.proxies)]
         hosts = "|".join([rf"[\w-]+\.{self._kubelet.namespace}\.svc:\d+", *outside])
-        pattern = rf"({hosts})|(0\.0\.0\.0|127\.0\.0\.1)|(?<![\w./-])({'|'.join(mounts)})(?![\w.-])"
+        # The tests' own files may lie under /tmp too.
+        own = f"(?!{re.escape(str(self._kubelet.plane.folder.parent).removeprefix('/tmp'))})"
+        pattern = rf"({hosts})|(0\.0\.0\.0|127\.0\.0\.1)|(?<![\w./-])({'|'.join(mounts)})(?![\w.-]){own}"
 
         def rewritten(text):
             return re.sub(

@@ -27,8 +27,9 @@ class Release:
         self._values["store"]["secretAccessKey"] = s3.SECRET
 
     @contextmanager
-    def installed(self, *flags):
+    def installed(self, *flags, env=None, **values):
         self._flags = flags
+        self._values |= values | {"env": self._values["env"] | (env or {})}
         try:
             with self.kubelet:
                 self.upgrade()

@@ -53,7 +53,9 @@ def test_quotas_are_filled_though_vllm_is_killed_midway(inputs, tmp_path):
         (first,) = servers(process)
         family = first.children(recursive=True)
         first.send_signal(signal.SIGKILL)
-        early = [one["item"] for one in json.loads(stored[0].read_bytes()) if one["outcome"] == "accepted"]
+        early = [
+            one["item"] for one in json.loads(stored[0].read_bytes().splitlines()[0]) if one["outcome"] == "accepted"
+        ]
         assert gone(family)
         second = support.wait_until(lambda: servers(process) or process.poll() is not None)
         result = json.loads(process.stdout.read())
