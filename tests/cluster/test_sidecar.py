@@ -16,6 +16,8 @@ pytestmark = pytest.mark.vllm
 # Read before the fixtures clear the environment.
 PROGRAM, ARGUMENTS = (os.environ.get(name, "") for name in ("ROWSIFT_VLLM", "ROWSIFT_VLLM_ARGS"))
 SETTINGS = {name: value for name, value in os.environ.items() if name.startswith(("VLLM_CPU_", "GLOO_"))}
+# The folder that stands in for a pod's /tmp has too long a path for a socket.
+SHORT_PATHS = {"VLLM_RPC_BASE_PATH": "."}
 
 
 def test_the_sidecar_loads_an_adapter_from_the_cache(
@@ -27,7 +29,7 @@ def test_the_sidecar_loads_an_adapter_from_the_cache(
     sidecar = {"model": str(instruction_model), "args": flags}
     (tmp_path / "pods").mkdir()
     with (
-        Release(plane, minio, tmp_path / "pods").installed(env=SETTINGS, vllm=sidecar) as release,
+        Release(plane, minio, tmp_path / "pods").installed(env=SETTINGS | SHORT_PATHS, vllm=sidecar) as release,
         release.connect() as team,
     ):
         built = team.augment(questions.records(questions.originals()), model=sage.folder, quota=3, threshold=0)
