@@ -17,7 +17,9 @@ from rowsift_services.modeling.factors import Dense, Factor, Lookup, Outer, RowG
 from rowsift_services.modeling.gradients import Gradients
 from rowsift_services.modeling.model import Advance, widened
 
+# A stored index is searched with a new sketch, so this and the draws below are part of its format.
 _SIDE = 256
+_SEARCH_ROWS = 32
 
 
 class Sketcher:
@@ -76,5 +78,6 @@ def quantised(sketches: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def cosines(stored: Tensor, scales: Tensor, query: Tensor) -> Tensor:
-    """A few rows are widened at a time, so that they stay in the processor's cache."""
-    return torch.cat([part.float() @ query for part in stored.split(64)]) * scales
+    """A few rows are widened at a time, into one buffer that stays in the processor's cache."""
+    buffer = query.new_empty(_SEARCH_ROWS, len(query))
+    return torch.cat([buffer[: len(part)].copy_(part) @ query for part in stored.split(_SEARCH_ROWS)]) * scales

@@ -56,7 +56,7 @@ def test_gradient_scores_equal_autograd(tmp_path, architecture, parameters, reco
         np.abs(scores(GradDot(), base, adapter, parameters, notices=notices) - dots.mean(1)) / norms.mean(1),
         np.abs(scores(GradSim(), base, adapter, parameters, notices=notices) - (dots / norms).mean(1)),
     ]
-    record_property("error", np.max(errors))
+    record_property("error", float(np.max(errors)))
     assert np.max(errors) <= 1e-6
     assert notices == [], "every layer of these models belongs on the fast path"
 
