@@ -182,9 +182,13 @@ def entries(records):
     return [Entry(number, f"row {number}", "", row, None) for number, row in enumerate(rows)]
 
 
-def run(*arguments, env=None, **more):
+def run(*arguments, env=None, through=(), **more):
     return subprocess.run(
-        [*ROWSIFT, *map(str, arguments)], capture_output=True, text=True, env={**os.environ, **(env or {})}, **more
+        [*through, *ROWSIFT, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env={**os.environ, **(env or {})},
+        **more,
     )
 
 

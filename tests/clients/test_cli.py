@@ -1,5 +1,4 @@
 import json
-import resource
 import socket
 
 import pytest
@@ -75,9 +74,9 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(cli, tmp_path, arguments,
     assert sorted(path.name for path in tmp_path.iterdir()) == ["broken.jsonl", "empty.jsonl"]
 
 
-def limited():
-    """The system refuses to write more, as it does on a full disk."""
-    resource.setrlimit(resource.RLIMIT_FSIZE, (16_000, 16_000))
+# The system then refuses a file of over 31 blocks of 512 bytes, as it does on a full disk. A preexec_fn would run
+# gRPC's fork handlers, which write to the command's standard error.
+LIMITED = ("sh", "-c", 'ulimit -f 31 && exec "$@"', "sh")
 
 
 def test_a_full_disk_keeps_the_earlier_output(cli, tmp_path, tmp_path_factory):
@@ -85,7 +84,7 @@ def test_a_full_disk_keeps_the_earlier_output(cli, tmp_path, tmp_path_factory):
     rows = [{"text": f"row {number}"} for number in range(200)]
     pool = support.write_jsonl(tmp_path_factory.mktemp("full") / "pool.jsonl", rows)
     (tmp_path / "out.jsonl").write_text("earlier")
-    done = cli("score", pool, "--method", "random", "-o", "out.jsonl", preexec_fn=limited)
+    done = cli("score", pool, "--method", "random", "-o", "out.jsonl", through=LIMITED)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "No space is left for out.jsonl" in done.stderr
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("out.jsonl", "earlier")]
@@ -93,7 +92,7 @@ def test_a_full_disk_keeps_the_earlier_output(cli, tmp_path, tmp_path_factory):
 
 def test_a_full_store_is_named_and_works_once_there_is_room(tmp_path):
     command = ["inspect", POOL, "--store", tmp_path]
-    done = support.run(*command, preexec_fn=limited)
+    done = support.run(*command, through=LIMITED)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert f"No space is left on the disk of the store ({tmp_path})" in done.stderr
     assert support.run_json(*command)["rows"] == 600
