@@ -14,7 +14,7 @@ from rowsift_services.artifacts import hub, pruning, tasks
 from rowsift_services.artifacts.jobs import Jobs
 from rowsift_services.runtime import diagnosis, manifests, models, rpc, settings, usage
 from rowsift_services.runtime.runner import Runner
-from rowsift_services.runtime.store import blob_key
+from rowsift_services.runtime.store import checked_digest
 
 # Raise it with any change to what a file is read as.
 _VERSIONS = {"reader": "2"}
@@ -27,7 +27,7 @@ class Artifacts(artifacts_pb2_grpc.ArtifactServiceServicer):
         self._runner, self._store = runner, runner.store
 
     def FindMissingBlobs(self, request: pb.FindMissingBlobsRequest, context: object) -> pb.FindMissingBlobsResponse:
-        usage.claim(self._store, *{blob_key(one).removeprefix("blobs/") for one in request.digests})
+        usage.claim(self._store, *set(map(checked_digest, request.digests)))
         return pb.FindMissingBlobsResponse(digests=self._store.missing_blobs(list(request.digests)))
 
     def UploadBlob(self, request_iterator: Iterator[pb.UploadBlobRequest], context: object) -> pb.UploadBlobResponse:

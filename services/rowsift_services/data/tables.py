@@ -165,3 +165,11 @@ def describe_skipped(places: Iterable[str], reasons: Iterable[str | None], noun:
     if rest := sum(count for _, count in counts.most_common()[5:]):
         sentences.append(f"{rest:,} more {noun} {verb}, for other reasons.")
     return sentences
+
+
+def describe_unread(data: Dataset, reasons: Iterable[str | None], cut: int, noun: str, verb: str) -> list[str]:
+    """What was skipped, and what was cut."""
+    sentences = describe_skipped(data.values("place"), reasons, noun, verb)
+    if cut:
+        sentences.append(f"{cut:,} of {len(data):,} {noun} lost their end to the length limit (--max-length).")
+    return sentences

@@ -12,6 +12,10 @@ from rowsift_services.modeling.encoding import Encoded
 _MIN_FILL = 0.85
 
 
+def default_tokens(device: torch.device) -> int:
+    return 1024 if device.type == "cpu" else 8192
+
+
 @dataclass(frozen=True)
 class Batch:
     """Rows padded on the right. Under causal attention no real token sees the padding, so there is no mask."""

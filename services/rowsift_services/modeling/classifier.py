@@ -8,14 +8,14 @@ from safetensors import SafetensorError
 from transformers import AutoModelForSequenceClassification
 
 from rowsift.errors import InputError
-from rowsift_services.modeling import matmul
+from rowsift_services.modeling import batching, matmul
 from rowsift_services.modeling.model import default_device
 
 
 class Classifier:
     def __init__(self, network: Any) -> None:
         self.network = network
-        self.batch_tokens = self.default_batch_tokens = 1024 if network.device.type == "cpu" else 8192
+        self.batch_tokens = self.default_batch_tokens = batching.default_tokens(network.device)
         matmul.accelerate(network)
 
     @classmethod

@@ -87,7 +87,7 @@ class LanguageModel:
         self.network = network
         self.head: torch.nn.Module = network.get_output_embeddings()
         self.device: torch.device = network.device
-        self.batch_tokens = self.default_batch_tokens = 1024 if self.device.type == "cpu" else 8192
+        self.batch_tokens = self.default_batch_tokens = batching.default_tokens(self.device)
         self.inner: Any = network.get_base_model() if hasattr(network, "get_base_model") else network
         self._takes_positions = "position_ids" in inspect.signature(self.inner.forward).parameters
         self.slow_parameters: dict[str, list[str]] = {}

@@ -56,9 +56,9 @@ def folders(model: Artifact) -> Folders:
         own = views.make(store, model.id, {name: model.path(name) for name in model.files if views.admits(name)})
     if base is None:
         return own, None
-    return _hub_view(store, **base["hub"]) if "hub" in base else folders(manifests.load(store, base["artifact"]))[
-        0
-    ], own
+    if "hub" in base:
+        return _hub_view(store, **base["hub"]), own
+    return folders(manifests.load(store, base["artifact"]))[0], own
 
 
 def _hub_view(store: Store, repo: str, commit: str) -> Path:

@@ -219,7 +219,11 @@ class Store:
         )
 
 
-def blob_key(digest: str) -> str:
+def checked_digest(digest: str) -> str:
     if not re.fullmatch(r"[0-9a-f]{64}", digest):
         raise InputError(f"{digest[:80]!r} is not a digest. Give a SHA-256 in lower-case hex.")
-    return f"blobs/{digest}"
+    return digest
+
+
+def blob_key(digest: str) -> str:
+    return f"blobs/{checked_digest(digest)}"

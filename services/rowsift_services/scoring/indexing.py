@@ -1,6 +1,5 @@
 """The job that sketches every row of a pool, and the search of what it stores."""
 
-import json
 from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -17,7 +16,7 @@ from rowsift_services.modeling.settings import Encoding, Precision
 from rowsift_services.runtime.manifests import Artifact
 from rowsift_services.runtime.tasks import Spec, Stage, Task
 from rowsift_services.scoring.checkpoints import Checkpoint
-from rowsift_services.scoring.shards import Rows
+from rowsift_services.scoring.shards import Outcome, Rows
 from rowsift_services.scoring.task import Selector
 
 if TYPE_CHECKING:
@@ -77,23 +76,21 @@ class Index(Task[IndexSpec]):
             "scales": scales.numpy(),
             "rows": np.array(rows.positions, np.int64)[finite],
         }
-        notes = json.dumps({"skipped": rows.skipped, "cut": sum(one.cut for one in rows.encoded)}).encode()
-        return len(notes).to_bytes(8) + notes + safetensors.numpy.save(arrays)
+        return Outcome(arrays, rows.skipped, sum(one.cut for one in rows.encoded)).to_record()
 
     def finish(self) -> str:
         self.input(self.spec.model, "model")
         skipped, cut, size = list[str | None](), 0, 0
-        for number, record in enumerate(self.records(0)):
+        for number, outcome in enumerate(map(Outcome.from_record, self.records(0))):
             self.report()
-            notes = json.loads(record[8 : (end := 8 + int.from_bytes(record[:8]))])
-            size += (self.scratch / f"sketches-{number:05}.safetensors").write_bytes(record[end:])
-            skipped, cut = skipped + notes["skipped"], cut + notes["cut"]
+            path = self.scratch / f"sketches-{number:05}.safetensors"
+            size += path.write_bytes(safetensors.numpy.save(dict(outcome.arrays)))
+            skipped += outcome.skipped
+            cut += outcome.cut
         if all(skipped):
             raise InputError(f"No row of the pool can be indexed. For the first, {skipped[0]}.")
-        for sentence in tables.describe_skipped(self._pool.values("place"), skipped, "rows", "are not indexed"):
+        for sentence in tables.describe_unread(self._pool, skipped, cut, "rows", "are not indexed"):
             self.job.add_notice(sentence)
-        if cut:
-            self.job.add_notice(f"{cut:,} of {len(skipped):,} rows lost their end to the length limit (--max-length).")
         return self.publish("index", {"rows": len(skipped), "skipped": sum(map(bool, skipped)), "bytes": size})
 
     @cached_property

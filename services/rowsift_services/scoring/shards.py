@@ -1,5 +1,6 @@
 """Runs one pass of a method on some rows. It knows nothing of jobs or the store."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import safetensors.numpy
 from numpy.typing import ArrayLike, NDArray
 
 from rowsift.errors import InputError
@@ -32,6 +34,15 @@ class Outcome:
     skipped: list[str | None]
     cut: int = 0
     tokens: int = 0
+
+    def to_record(self) -> bytes:
+        notes = json.dumps({"skipped": self.skipped, "cut": self.cut, "tokens": self.tokens}).encode()
+        return len(notes).to_bytes(8) + notes + safetensors.numpy.save(dict(self.arrays))
+
+    @classmethod
+    def from_record(cls, record: bytes) -> "Outcome":
+        end = 8 + int.from_bytes(record[:8])
+        return cls(safetensors.numpy.load(record[end:]), **json.loads(record[8:end]))
 
 
 class Rows:

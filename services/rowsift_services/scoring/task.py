@@ -1,6 +1,5 @@
 """The scoring job: a method's passes over stored datasets, for each checkpoint and each block of columns."""
 
-import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import safetensors.numpy
 from pydantic import AfterValidator, Field
 
 from rowsift.errors import InputError, PreconditionError
@@ -113,9 +111,7 @@ class Score(Task[ScoreSpec]):
             self._current = stage, self._sweep(step)
         over, positions = self._passes[step.number].over, self._shards(step)[shard]
         entries = self._pool.entries(positions) if over == "pool" else [self._references[one] for one in positions]
-        outcome = self._current[1].run(step.number, entries, self.report)
-        notes = json.dumps({"skipped": outcome.skipped, "cut": outcome.cut, "tokens": outcome.tokens}).encode()
-        return len(notes).to_bytes(8) + notes + safetensors.numpy.save(dict(outcome.arrays))
+        return self._current[1].run(step.number, entries, self.report).to_record()
 
     def finish(self) -> str:
         self._current, aggregation, path = None, self._aggregation, self.scratch / tables.SCORES
@@ -177,16 +173,11 @@ class Score(Task[ScoreSpec]):
         return pa.ListArray.from_arrays(offsets, pa.array(whole.ravel(), from_pandas=True), mask=pa.array(~scored))
 
     def _account(self, data: Dataset, reasons: Any, cut: int, noun: str, verb: str) -> None:
-        """Tells the user what was skipped and what was cut."""
-        for sentence in tables.describe_skipped(data.values("place"), reasons, noun, verb):
+        for sentence in tables.describe_unread(data, reasons, cut, noun, verb):
             self.job.add_notice(sentence)
-        if cut:
-            self.job.add_notice(f"{cut:,} of {len(data):,} {noun} lost their end to the length limit (--max-length).")
 
     def _outcomes(self, stage: int) -> Iterator[Outcome]:
-        for record in self.records(stage):
-            end = 8 + int.from_bytes(record[:8])
-            yield Outcome(safetensors.numpy.load(record[end:]), **json.loads(record[8:end]))
+        return map(Outcome.from_record, self.records(stage))
 
     @cached_property
     def _method(self) -> Method:

@@ -132,10 +132,9 @@ class Train(Task[TrainSpec]):
         reasons = [one if isinstance(one, str) else None for one in results]
         if not rows:
             raise InputError(f"No row can be trained on. At {data.column('place')[0]}, {reasons[0]}.")
-        for sentence in tables.describe_skipped(data.column("place"), reasons, "rows", "are not trained on"):
+        cut = sum(row.cut for row in rows)
+        for sentence in tables.describe_unread(data, reasons, cut, "rows", "are not trained on"):
             self.job.add_notice(sentence)
-        if cut := sum(row.cut for row in rows):
-            self.job.add_notice(f"{cut:,} of {len(data):,} rows lost their end to the length limit (--max-length).")
         tokens = sum(len(row.ids) for row in rows)
         return rows, {"rows": len(rows), "skipped": len(data) - len(rows), "cut": cut, "tokens": tokens}
 

@@ -1,18 +1,15 @@
 """Writing through a server that speaks OpenAI's API: many requests at once, and bounded retries."""
 
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Any
-from urllib.parse import urlsplit
 
 import requests
 
-from rowsift._wire import is_local
 from rowsift.errors import PreconditionError
-from rowsift_services.runtime import settings
+from rowsift_services.runtime import endpoints, settings
 from rowsift_services.variantgen.writers import Order, Progress, Reply
 
 _RETRIES = 3
@@ -27,32 +24,20 @@ class Failure(Exception):
         self.transient, self.detail = transient, detail
 
 
-def pause(seconds: float, waiting: Callable[[], None]) -> None:
-    end = time.monotonic() + seconds
-    while (left := end - time.monotonic()) > 0:
-        waiting()
-        time.sleep(min(left, 0.25))
-
-
 class Api:
     def __init__(self, url: str, key: str | None) -> None:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise PreconditionError("The generator's address is not a URL. Set it like http://127.0.0.1:8000/v1.")
-        self._url = url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._direct, self._timeout = is_local(f"{parts.hostname}:0"), settings.GENERATOR_SECONDS()
+        self._address = endpoints.Address(url, key, "The generator's address")
+        self._timeout = settings.GENERATOR_SECONDS()
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> requests.Response:
         try:
             with requests.Session() as session:
-                # A proxy has no way to this machine's loopback.
-                session.trust_env = not self._direct
+                session.trust_env = self._address.takes_proxy
                 response = session.request(
                     "GET" if body is None else "POST",
-                    f"{self._url}/{path}",
+                    f"{self._address.url}/{path}",
                     json=body,
-                    headers=self._headers,
+                    headers=self._address.headers,
                     timeout=(10, self._timeout),
                 )
         except requests.ReadTimeout:
@@ -98,7 +83,7 @@ class Remote:
             pending = [n for n in pending if replies[n].transient]
             if not pending or retry == _RETRIES:
                 break
-            pause(2**retry, report)
+            endpoints.pause(2**retry, report)
             try:
                 self.recover({replies[n].failure for n in pending}, report)
             except Failure as failure:

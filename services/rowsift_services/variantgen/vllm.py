@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rowsift.errors import PreconditionError
-from rowsift_services.runtime import settings
+from rowsift_services.runtime import endpoints, settings
 from rowsift_services.variantgen import remote
 from rowsift_services.variantgen.remote import Api, Failure, Remote
 from rowsift_services.variantgen.supervisor import Supervised
@@ -121,7 +121,7 @@ class Vllm(Remote):
                     raise Failure("vLLM does not start", transient=True, detail=f"Its log is {own.log}") from None
                 if time.monotonic() > deadline:
                     raise
-            remote.pause(1, waiting)
+            endpoints.pause(1, waiting)
 
     def _load_adapter(self) -> None:
         try:

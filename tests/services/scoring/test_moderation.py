@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from rowsift.errors import InputError, PreconditionError, UnavailableError
+from rowsift_services.runtime import endpoints
 from rowsift_services.scoring.methods import moderation
 from rowsift_services.scoring.shards import Sweep
 from tests import support
@@ -96,7 +97,7 @@ def busy(monkeypatch):
         server.refusals, server.waits = [], []
         monkeypatch.setenv("ROWSIFT_ENDPOINT_BUSY_URL", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("ROWSIFT_ENDPOINT_BUSY_MODEL", "guard-1")
-        monkeypatch.setattr(moderation, "_pause", lambda seconds, _: server.waits.append(seconds))
+        monkeypatch.setattr(endpoints, "pause", lambda seconds, _: server.waits.append(seconds))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()

@@ -10,6 +10,7 @@ import pytest
 import rowsift
 from rowsift.errors import PreconditionError
 from rowsift.v1 import variantgen_pb2, variantgen_pb2_grpc
+from rowsift_services.runtime import endpoints
 from rowsift_services.variantgen import remote, vllm
 from rowsift_services.variantgen.writers import Order
 from rowsift_services.variants.prompts import Prompt
@@ -81,7 +82,7 @@ def test_a_restarted_sidecar_gets_the_adapter_again(hosted, tmp_path):
 
 def test_a_slow_server_costs_a_bounded_number_of_time_outs(hosted, tmp_path, monkeypatch):
     monkeypatch.setenv("ROWSIFT_GENERATOR_TIMEOUT", "1")
-    monkeypatch.setattr(remote, "pause", lambda *_: None)
+    monkeypatch.setattr(endpoints, "pause", lambda *_: None)
     hosted.answer = lambda body: ("seed" in body and time.sleep(1.5)) or behaving(body)
     slow = writer(hosted, tmp_path)
     slow.concurrency = 1

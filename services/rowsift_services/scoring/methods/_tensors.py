@@ -2,15 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rowsift_services.plugins import Arrays, InputError, Shard
+from rowsift_services.plugins import Arrays, Shard
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 # No parameter has this name.
 ROWS = "#rows"
-# A layer's damping, as a share of its mean curvature.
-RELATIVE_DAMPING = 0.1
 
 
 def on_device(arrays: Arrays, shard: Shard) -> dict[str, "Tensor"]:
@@ -26,8 +24,3 @@ def add(totals: dict[str, "Tensor"], name: str, value: "Tensor") -> None:
 def stored(totals: dict[str, "Tensor"], shard: Shard) -> dict[str, Any]:
     """With the number of rows that went into them."""
     return {name: value.cpu().numpy() for name, value in totals.items()} | {ROWS: len(shard.positions)}
-
-
-def check_damping(damping: float | None) -> None:
-    if damping is not None and not 0 < damping < float("inf"):
-        raise InputError(f"damping cannot be {damping}. Give a number above 0, or leave it out.")

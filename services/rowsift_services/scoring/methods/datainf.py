@@ -4,40 +4,38 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from rowsift_services.plugins import AGGREGATES, Arrays, Method, Pass, Shard
+from rowsift_services.plugins import Arrays, Pass, Shard
 from rowsift_services.scoring.methods import _tensors
-from rowsift_services.scoring.methods._tensors import RELATIVE_DAMPING, ROWS
-from rowsift_services.scoring.methods.gradient import REFERENCES, SCORING
+from rowsift_services.scoring.methods._influence import (
+    QUERIES,
+    READ_REFERENCES,
+    RELATIVE_DAMPING,
+    SCORE_ROWS,
+    Influence,
+)
+from rowsift_services.scoring.methods._tensors import ROWS
+from rowsift_services.scoring.methods.gradient import REFERENCES
 
 if TYPE_CHECKING:
     from rowsift_services.modeling.factors import RowGradients
 
-_SIZES, _CORRECTIONS, _QUERIES = "Measuring gradients", "Correcting for curvature", "Inverting"
+_SIZES, _CORRECTIONS = "Measuring gradients", "Correcting for curvature"
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataInf(Method):
-    """Influence, with a closed-form estimate of each parameter's inverse Fisher."""
+class DataInf(Influence):
+    """Influence, with a closed-form estimate of each parameter's inverse Fisher.
 
-    aggregates = AGGREGATES
-    meaning = "An influence estimate: higher means that more weight on the row lowers a reference's loss more."
-
-    # Default: for each parameter, a tenth of its gradients' mean squared entry. DATE-LM has 1e-5 for all.
-    damping: float | None = None
-
-    def __post_init__(self) -> None:
-        _tensors.check_damping(self.damping)
+    By default a parameter's damping is a tenth of its gradients' mean squared entry. DATE-LM has 1e-5 for all.
+    """
 
     def passes(self) -> list[Pass]:
         return [
             *([] if self.damping else [Pass(_SIZES, self._measure, shared=True)]),
-            Pass(REFERENCES, lambda shard: shard.gradient_sums(shard.weights), over="references"),
+            READ_REFERENCES,
             Pass(_CORRECTIONS, self._correct),
-            Pass(_QUERIES, self._invert, over="results"),
-            Pass(SCORING, self._score),
+            Pass(QUERIES, self._invert, over="results"),
+            SCORE_ROWS,
         ]
 
     def _measure(self, shard: Shard) -> dict[str, Any]:
@@ -63,9 +61,6 @@ class DataInf(Method):
             name: (value - corrections[name] / int(corrections[ROWS])) / self._damping(shard, name)
             for name, value in shard.results[REFERENCES].items()
         }
-
-    def _score(self, shard: Shard) -> NDArray[np.float64]:
-        return shard.gradient_dots(shard.results[_QUERIES])
 
     def _damping(self, shard: Shard, name: str) -> float:
         if self.damping:

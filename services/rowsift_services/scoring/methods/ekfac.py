@@ -4,35 +4,33 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from rowsift_services.plugins import AGGREGATES, Arrays, Method, Pass, Shard
+from rowsift_services.plugins import Arrays, Pass, Shard
 from rowsift_services.scoring.methods import _tensors
-from rowsift_services.scoring.methods._tensors import RELATIVE_DAMPING, ROWS
-from rowsift_services.scoring.methods.gradient import REFERENCES, SCORING
+from rowsift_services.scoring.methods._influence import (
+    QUERIES,
+    READ_REFERENCES,
+    RELATIVE_DAMPING,
+    SCORE_ROWS,
+    Influence,
+)
+from rowsift_services.scoring.methods._tensors import ROWS
+from rowsift_services.scoring.methods.gradient import REFERENCES
 
 if TYPE_CHECKING:
     from rowsift_services.modeling.factors import RowGradients
 
-_COVARIANCES, _BASES, _VARIANCES, _QUERIES = "Fitting covariances", "Finding bases", "Fitting variances", "Inverting"
+_COVARIANCES, _BASES, _VARIANCES = "Fitting covariances", "Finding bases", "Fitting variances"
 _SIDES = ("left", "right")
 # An output head is wider than this, and its covariance would not fit.
 _MAX_WIDTH = 20_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class EKFAC(Method):
-    """Influence, with the eigenvalue-corrected Kronecker estimate of the pool's Fisher."""
+class EKFAC(Influence):
+    """Influence, with the eigenvalue-corrected Kronecker estimate of the pool's Fisher.
 
-    aggregates = AGGREGATES
-    meaning = "An influence estimate: higher means that more weight on the row lowers a reference's loss more."
-
-    # Default: for each parameter, a tenth of its mean eigenvalue. DATE-LM has 1e-7 for all.
-    damping: float | None = None
-
-    def __post_init__(self) -> None:
-        _tensors.check_damping(self.damping)
+    By default a parameter's damping is a tenth of its mean eigenvalue. DATE-LM has 1e-7 for all.
+    """
 
     def passes(self) -> list[Pass]:
         return [
@@ -40,9 +38,9 @@ class EKFAC(Method):
             # Eigenvectors are not unique, so they are found once for every worker.
             Pass(_BASES, self._decompose, over="results", shared=True),
             Pass(_VARIANCES, self._vary, shared=True),
-            Pass(REFERENCES, lambda shard: shard.gradient_sums(shard.weights), over="references"),
-            Pass(_QUERIES, self._invert, over="results"),
-            Pass(SCORING, self._score),
+            READ_REFERENCES,
+            Pass(QUERIES, self._invert, over="results"),
+            SCORE_ROWS,
         ]
 
     def _covary(self, shard: Shard) -> dict[str, Any]:
@@ -94,6 +92,3 @@ class EKFAC(Method):
                 queries[name] = gradients / eigenvalues
             shard.advance(0)
         return queries
-
-    def _score(self, shard: Shard) -> NDArray[np.float64]:
-        return shard.gradient_dots(shard.results[_QUERIES])

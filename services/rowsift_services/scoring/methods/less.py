@@ -96,9 +96,8 @@ class LESS(Method):
     def places(self, name: str, size: int) -> tuple[NDArray[np.int32], NDArray[np.int8]]:
         """The dimension and the sign of each entry of a parameter. NumPy draws them, so every device has the same."""
         draw = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
-        return draw.integers(self.projection, size=size, dtype=np.int32), 2 * draw.integers(
-            2, size=size, dtype=np.int8
-        ) - 1
+        dimensions = draw.integers(self.projection, size=size, dtype=np.int32)
+        return dimensions, 2 * draw.integers(2, size=size, dtype=np.int8) - 1
 
 
 def _features(shard: Shard, one: "RowGradients", *, adam: bool) -> Iterator[tuple[list[int], "Tensor"]]:

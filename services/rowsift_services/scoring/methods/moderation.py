@@ -9,15 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any
-from urllib.parse import urlsplit
 
 import numpy as np
 import requests
 from numpy.typing import NDArray
 
-from rowsift._wire import is_local
 from rowsift.errors import PreconditionError, UnavailableError
 from rowsift_services.plugins import InputError, Method, Pass, Shard
+from rowsift_services.runtime import endpoints
 
 _RETRIES = 4
 _LONGEST_WAIT = 120
@@ -86,15 +85,10 @@ class _Endpoint:
             raise PreconditionError(
                 f"There is no endpoint {name!r}. Set {self._prefix}_URL and _MODEL where the services run."
             )
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise PreconditionError(f"{self._prefix}_URL is not a URL. Set it like http://127.0.0.1:8000/v1.")
+        self._address = endpoints.Address(url, key, f"{self._prefix}_URL")
         # A server's default model changes, and stored scores would then be mixed with new ones.
         if not self.model:
             raise PreconditionError(f"{self._noun} has no model. Set {self._prefix}_MODEL where the services run.")
-        self._url = url.rstrip("/") + ("" if parts.path.strip("/") else "/v1") + "/moderations"
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._direct = is_local(f"{parts.hostname}:0")
 
     def moderate(
         self, session: requests.Session, texts: list[str], waiting: Callable[[], None]
@@ -115,14 +109,12 @@ class _Endpoint:
         )
 
     def _post(self, session: requests.Session, body: dict[str, Any], waiting: Callable[[], None]) -> requests.Response:
-        # A proxy has no way to this machine's loopback.
-        session.trust_env = not self._direct
+        session.trust_env = self._address.takes_proxy
+        url, headers = f"{self._address.url}/moderations", self._address.headers
         for retry in range(_RETRIES + 1):
             wait = 0.5 * 2**retry
             try:
-                response = session.post(
-                    self._url, json=body, headers=self._headers, timeout=_TIMEOUTS, allow_redirects=False
-                )
+                response = session.post(url, json=body, headers=headers, timeout=_TIMEOUTS, allow_redirects=False)
             except requests.RequestException as error:
                 failure = "is too slow" if isinstance(error, requests.ReadTimeout) else "cannot be reached"
             else:
@@ -136,7 +128,7 @@ class _Endpoint:
                     "that; finished shards are kept."
                 )
             if retry < _RETRIES:
-                _pause(wait, waiting)
+                endpoints.pause(wait, waiting)
         raise UnavailableError(
             f"{self._noun} still {failure} after {_RETRIES + 1} tries. Run the command again when it is well; finished "
             "shards are kept."
@@ -165,11 +157,3 @@ def _retry_after(response: requests.Response, default: float) -> float:
     with suppress(ValueError):
         return parsedate_to_datetime(asked).timestamp() - time.time()
     return default
-
-
-def _pause(seconds: float, waiting: Callable[[], None]) -> None:
-    """In short steps, so that a cancelled job stops."""
-    end = time.monotonic() + seconds
-    while (left := end - time.monotonic()) > 0:
-        waiting()
-        time.sleep(min(left, 0.25))

@@ -14,7 +14,7 @@ from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from rowsift.errors import InputError
 from rowsift_services.modeling import matmul
-from rowsift_services.modeling.batching import Batch
+from rowsift_services.modeling.batching import Batch, default_tokens
 from rowsift_services.modeling.model import LanguageModel, widened
 from rowsift_services.training import settings as plain
 from rowsift_services.training.sage import reward
@@ -49,7 +49,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
         self.after_step: Callable[[], None] = lambda: None
         self._network, self._tokenizer, self._settings, self._folder = network, tokenizer, settings, folder
         self._on_cpu = network.device.type == "cpu"
-        self._batch_tokens = batch_tokens or (1024 if self._on_cpu else 8192)
+        self._batch_tokens = batch_tokens or default_tokens(network.device)
         self._parameters = {name: value for name, value in network.named_parameters() if value.requires_grad}
         self._optimizer = torch.optim.AdamW(self._parameters.values(), lr=settings.learning_rate, weight_decay=0)
         matmul.accelerate(network)
