@@ -12,6 +12,12 @@ HELLASWAG_PRO = {
     "English": ("hellaswag-pro/exper_original_en/exper_original_en_test.jsonl", "hellaswag-pro/exper_robust_en/data"),
     "Chinese": ("hellaswag-pro/exper_original_cn/exper_original_cn_test.jsonl", "hellaswag-pro/exper_robust_zh/data"),
 }
+# lm-eval's stock tasks, and their files.
+TASKS = {
+    "arc/arc_easy": "benchmarks/arc_easy/validation.jsonl",
+    "hellaswag/hellaswag": "benchmarks/hellaswag/hellaswag_val_subset.jsonl",
+    "piqa/piqa": "benchmarks/piqa/validation.jsonl",
+}
 _SHORT = 400
 
 
@@ -44,3 +50,17 @@ def alpaca_pairs(count: int) -> list[dict[str, str]]:
         {"prompt": f"{row['instruction']}\n{row['input']}".strip() + "\n", "completion": row["output"]} for row in rows
     )
     return list(pairs)[:count]
+
+
+def web_pairs(count: int, tokens: int = 500) -> list[dict[str, str]]:
+    """The starts of C4's pages, in so many of `MODEL`'s tokens with end-of-text. Half of each is the completion."""
+    from transformers import AutoTokenizer
+
+    tokenizer, pairs = AutoTokenizer.from_pretrained(MODEL), []
+    for row in read("web/c4_sample.jsonl"):
+        text = row["text"]
+        ends = [end for _, end in tokenizer(text, return_offsets_mapping=True).offset_mapping]
+        if len(ends) >= tokens and len(pairs) < count:
+            middle, end = ends[tokens // 2 - 1], ends[tokens - 2]
+            pairs.append({"prompt": text[:middle], "completion": text[middle:end]})
+    return pairs

@@ -168,7 +168,7 @@ class Evaluate(Task[EvaluateSpec]):
 
         precision = self._precision
         model = device.warm((self.spec.model, precision), lambda: LanguageModel.frozen(*self._folders, precision))
-        model.batch_tokens = self.batch_tokens or model.default_batch_tokens
+        model.batch_tokens = self.batch_budget(model.default_batch_tokens)
         return model
 
 

@@ -1,33 +1,85 @@
-"""Groups rows of similar length into batches under a token budget."""
+"""Groups rows of similar length into padded batches under a token budget."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from rowsift_services.modeling.encoding import Encoded
 
+if TYPE_CHECKING:
+    from rowsift_services.modeling.packing import Packing
+
 # A batch takes no row shorter than this share of its longest, once it is large enough to keep the processor busy.
 _MIN_FILL = 0.85
+_GPU_TOKENS = (512, 1024, 2048, 4096, 8192, 16384, 32768)
 
 
 def default_tokens(device: torch.device) -> int:
     return 1024 if device.type == "cpu" else 8192
 
 
+def tokens_that_fit(network: nn.Module, free_bytes: int) -> int:
+    """For a backward pass in half of the free memory. The rest is for gradients of references, and for a bad guess.
+
+    A token keeps about two values for each input and output of a linear layer. Sizes double, so that a little more or
+    less free memory seldom changes the batches, and with them the rounding.
+    """
+    weights = (one.weight for one in network.modules() if isinstance(one, nn.Linear | Conv1D))
+    each = sum(2 * sum(weight.shape) * weight.element_size() for weight in weights)
+    return max((size for size in _GPU_TOKENS if size * each <= free_bytes / 2), default=_GPU_TOKENS[0])
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The part of a row that the model reads, and the ascending places at which its output is wanted."""
+
+    ids: NDArray[np.int32]
+    places: NDArray[np.int64]
+    # The token that follows each place, or 0 at the row's end.
+    labels: NDArray[np.int32]
+
+    @classmethod
+    def at(cls, ids: NDArray[np.int32], places: NDArray[np.int64]) -> "Reading":
+        return cls(ids[: places[-1] + 1], places, np.append(ids, np.int32(0))[places + 1])
+
+    @classmethod
+    def of_targets(cls, row: Encoded) -> "Reading":
+        """The last target and all that follows it are never read."""
+        return cls.at(row.ids, np.flatnonzero(row.targets) - 1)
+
+
 @dataclass(frozen=True)
 class Batch:
-    """Rows padded on the right. Under causal attention no real token sees the padding, so there is no mask."""
+    """Rows padded on the right, or packed into one line. Under causal attention no real token sees any padding."""
 
     indices: list[int]
-    ids: torch.Tensor
+    ids: Tensor
     # The positions to run the head on, counted through the flattened batch, row by row.
-    positions: torch.Tensor
+    positions: Tensor
     # The token that follows each of those positions.
-    labels: torch.Tensor
+    labels: Tensor
     # How many of them each row has.
     counts: list[int]
+    packing: "Packing | None" = None
+
+    @classmethod
+    def of(
+        cls,
+        rows: dict[int, Reading],
+        ids: NDArray[np.integer],
+        positions: Sequence[NDArray[np.int64]],
+        device: torch.device,
+        packing: "Packing | None" = None,
+    ) -> "Batch":
+        arrays = ids, np.concatenate(positions), np.concatenate([row.labels for row in rows.values()])
+        tokens, flat, labels = (torch.as_tensor(one, dtype=torch.long, device=device) for one in arrays)
+        return cls(list(rows), tokens, flat, labels, [len(one) for one in positions], packing)
 
 
 def group(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
@@ -46,30 +98,21 @@ def group(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
 
 
 def for_targets(rows: Sequence[Encoded], budget: int, device: torch.device) -> Iterator[Batch]:
-    """Batches that predict each row's targets. The last target and all that follows it are never read."""
-    predictors = [np.flatnonzero(row.targets) - 1 for row in rows]
-    return _batches(rows, predictors, budget, device, ahead=1)
+    return padded([Reading.of_targets(row) for row in rows], budget, device, share=False)
 
 
-def for_last_tokens(rows: Sequence[Encoded], budget: int, device: torch.device) -> Iterator[Batch]:
-    return _batches(rows, [np.array([len(row.ids) - 1]) for row in rows], budget, device, ahead=0)
-
-
-def _batches(
-    rows: Sequence[Encoded], positions: list[np.ndarray], budget: int, device: torch.device, ahead: int
-) -> Iterator[Batch]:
-    lengths = [int(wanted[-1]) + 1 for wanted in positions]
-    for indices in group(lengths, budget):
-        width = lengths[indices[0]]
-        ids = np.zeros((len(indices), width), dtype=np.int64)
-        for slot, index in enumerate(indices):
-            ids[slot, : lengths[index]] = rows[index].ids[: lengths[index]]
-        flat = np.concatenate([positions[index] + slot * width for slot, index in enumerate(indices)])
-        labels = np.concatenate([rows[index].ids[positions[index] + ahead] for index in indices])
-        yield Batch(
-            indices=indices,
-            ids=torch.as_tensor(ids, device=device),
-            positions=torch.as_tensor(flat, device=device),
-            labels=torch.as_tensor(labels, dtype=torch.long, device=device),
-            counts=[len(positions[index]) for index in indices],
-        )
+def padded(rows: Sequence[Reading], budget: int, device: torch.device, *, share: bool) -> Iterator[Batch]:
+    """With `share`, rows that read the same tokens, as lettered choices do, have one line."""
+    readers: dict[bytes | int, list[int]] = {}
+    for index, row in enumerate(rows):
+        readers.setdefault(row.ids.tobytes() if share else index, []).append(index)
+    lines = list(readers.values())
+    for chosen in group([len(rows[line[0]].ids) for line in lines], budget):
+        ids = np.zeros((len(chosen), len(rows[lines[chosen[0]][0]].ids)), dtype=np.int64)
+        members, positions = {}, []
+        for slot, number in enumerate(chosen):
+            for index in lines[number]:
+                members[index] = row = rows[index]
+                ids[slot, : len(row.ids)] = row.ids
+                positions.append(row.places + slot * ids.shape[1])
+        yield Batch.of(members, ids, positions, device)

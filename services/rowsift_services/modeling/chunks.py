@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rowsift_services.modeling import batching
-from rowsift_services.modeling.model import widened
+from rowsift_services.modeling.matmul import widened
 
 _LENGTH = 512
 

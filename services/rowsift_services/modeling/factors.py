@@ -7,13 +7,13 @@ A linear layer with inputs a_t and output gradients d_t has the gradient G = sum
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from itertools import accumulate, combinations
+from itertools import accumulate, combinations, groupby
 
 import torch
 from torch import Tensor
 
 from rowsift_services.modeling import matmul
-from rowsift_services.modeling.model import widened
+from rowsift_services.modeling.matmul import widened
 
 # Writing and reading back one entry of a gradient takes about as long as this many multiply-adds.
 _MEMORY_COST = 64
@@ -29,8 +29,9 @@ class Rows:
     device: torch.device
 
     @cached_property
-    def even(self) -> bool:
-        return len(set(self.counts)) == 1
+    def runs(self) -> list[tuple[int, int]]:
+        """How many rows in succession have one count, and that count."""
+        return [(len(list(rows)), count) for count, rows in groupby(self.counts)]
 
     @cached_property
     def owners(self) -> Tensor:
@@ -42,9 +43,8 @@ class Rows:
 
     def blocks(self, values: Tensor) -> list[Tensor]:
         """Views of [rows, tokens, ...] that together hold every row, in order."""
-        return (
-            [values.unflatten(0, (len(self.counts), -1))] if self.even else [values[None, span] for span in self.spans]
-        )
+        parts = values.split([rows * count for rows, count in self.runs])
+        return [part.unflatten(0, run) for part, run in zip(parts, self.runs, strict=True)]
 
     def part(self, rows: slice) -> tuple["Rows", slice]:
         """Some consecutive rows, and their tokens."""

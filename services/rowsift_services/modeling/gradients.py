@@ -15,11 +15,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.pytorch_utils import Conv1D
 
 from rowsift.errors import InputError
-from rowsift_services.modeling import batching, layers
-from rowsift_services.modeling.batching import Batch
+from rowsift_services.modeling import batching, head, layers
+from rowsift_services.modeling.batching import Batch, Reading
 from rowsift_services.modeling.encoding import Encoded
 from rowsift_services.modeling.factors import Dense, Factor, RowGradients, Rows
-from rowsift_services.modeling.model import Advance, LanguageModel, widened
+from rowsift_services.modeling.matmul import widened
+from rowsift_services.modeling.model import Advance, LanguageModel
 
 # Takes a parameter's name and the factors of each of its uses.
 Visit = Callable[[str, list[Factor]], None]
@@ -66,6 +67,7 @@ class Gradients:
             if roles and layers.rule_for(module):
                 self._layers[module] = roles
         self._in_head = set(model.head.modules())
+        self._scores_head = any(id(value) in names for value in model.head.parameters())
         self.slow = self._probe() if slow is None else slow
         fast = {
             module: {r: n for r, n in roles.items() if n not in self.slow} for module, roles in self._layers.items()
@@ -76,7 +78,7 @@ class Gradients:
         self, rows: Sequence[Encoded], visit: Callable[[RowGradients], None], advance: Advance = lambda _: None
     ) -> None:
         """Hands over each parameter's gradients as soon as a batch's backward pass has them."""
-        for batch in batching.for_targets(rows, self._model.batch_tokens, self._model.device):
+        for batch in self._batches(rows):
             self._visit_fast(rows, batch, visit)
             for index in batch.indices:
                 for gradients in self._slow_of(rows, index):
@@ -96,7 +98,7 @@ class Gradients:
             self.visit(rows, lambda one: one.add_to(totals[one.name], weights[:, one.rows]), advance)
             return totals
         # A row's length is known only when the backward pass ends, so its factors are kept until then.
-        for batch in batching.for_targets(rows, self._model.batch_tokens, self._model.device):
+        for batch in self._batches(rows):
             fast: list[RowGradients] = []
             self._visit_fast(rows, batch, fast.append)
             squares = sum((one.squared_norms() for one in fast), self._zeros(batch))
@@ -149,6 +151,9 @@ class Gradients:
         count = len(parts)
         return (parts.double() / count / _lengths(torch.as_tensor(squares) / count**2)).cpu().numpy()
 
+    def _batches(self, rows: Sequence[Encoded]) -> Iterator[Batch]:
+        return self._model.batches([Reading.of_targets(row) for row in rows], backward=True)
+
     def _visit_fast(self, rows: Sequence[Encoded], batch: Batch, visit: Callable[[RowGradients], None]) -> None:
         lengths = [_tokens_read(rows[index]) for index in batch.indices]
         scales = 1 / torch.tensor(batch.counts, dtype=torch.float64, device=self._model.device)
@@ -177,10 +182,16 @@ class Gradients:
 
     def _differentiate(self, batch: Batch, inputs: list[Tensor]) -> Sequence[Tensor | None]:
         """The gradient of the summed loss."""
-        logits = self._model.logits(batch)
-        if not logits.requires_grad:
+        model = self._model
+        if model.plain_head and not self._scores_head:
+            output = model.states(batch)
+            gradient = head.state_gradients(model.head, output.detach(), batch.labels)
+        else:
+            output = model.logits(batch)
+            gradient = _error(output, batch, overwrite=model.plain_head).to(output.dtype)
+        if not output.requires_grad:
             return [None] * len(inputs)
-        return torch.autograd.grad(logits, inputs, _error(logits, batch).to(logits.dtype), allow_unused=True)
+        return torch.autograd.grad(output, inputs, gradient, allow_unused=True)
 
     def _backward(self, batch: Batch, visit: Visit, also: Sequence[Tensor] = ()) -> Sequence[Tensor | None]:
         """Visits each fast parameter as soon as all its uses have their gradients, so that they can be freed."""
@@ -230,6 +241,10 @@ class Gradients:
         tokens, size = output.shape[:-1].numel(), len(batch.indices)
         if module in self._in_head:
             return Rows(batch.counts, output.device) if tokens == sum(batch.counts) else None
+        if batch.packing:
+            each = tokens // batch.ids.numel()
+            fits = output.shape[:2] == batch.ids.shape
+            return Rows([each * length for length in batch.packing.lengths], output.device) if fits else None
         return Rows([tokens // size] * size, output.device) if len(output) == size else None
 
     @contextmanager
@@ -267,9 +282,13 @@ class Gradients:
         return slow
 
 
-def _error(logits: Tensor, batch: Batch) -> Tensor:
-    """The summed loss's gradient at the logits is softmax - one-hot, which needs no autograd."""
-    error = widened(logits.detach()).softmax(-1)
+def _error(logits: Tensor, batch: Batch, *, overwrite: bool = False) -> Tensor:
+    """The summed loss's gradient at the logits is softmax - one-hot, which needs no autograd.
+
+    It may overwrite logits that the backward pass does not read, and a linear layer's does not.
+    """
+    wide = widened(logits.detach())
+    error = torch.softmax(wide, -1, out=wide if overwrite else None)
     error[torch.arange(len(error), device=error.device), batch.labels] -= 1
     return error
 

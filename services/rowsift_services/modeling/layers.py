@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rowsift_services.modeling.factors import Dense, Factor, Lookup, Outer, Rows
-from rowsift_services.modeling.model import widened
+from rowsift_services.modeling.matmul import widened
 
 # Takes the module, its input and its output's gradient (one token to a line), and gives the weight's factors.
 Rule = Callable[[Any, Tensor, Tensor, Rows], Factor]

@@ -22,6 +22,11 @@ from rowsift.errors import InputError
 _MIN_ROWS = 32
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """At least float32, for sums that bfloat16 would ruin."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias, with no gradient."""
     if _suits_onednn(x, weight):

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,10 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rowsift.errors import InputError
-from rowsift_services.modeling import batching, matmul
-from rowsift_services.modeling.batching import Batch
+from rowsift_services.modeling import batching, head, matmul, packing
+from rowsift_services.modeling.batching import Batch, Reading
 from rowsift_services.modeling.encoding import Encoded
+from rowsift_services.modeling.matmul import widened
 
 # Told how many more rows are done.
 Advance = Callable[[int], None]
@@ -33,11 +34,6 @@ def native_precision(base: Path) -> str:
     return (
         "bfloat16" if device.type == "cuda" and saved == torch.bfloat16 and matmul.bfloat16_pays(device) else "float32"
     )
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """At least float32, for sums that bfloat16 would ruin."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def load_network(
@@ -81,37 +77,52 @@ def _with_adapter(network: Any, adapter: Path, trainable: bool) -> Any:
 
 
 class LanguageModel:
-    """`network` is the transformers or peft model. Every result comes from its own forward pass."""
+    """`network` is the transformers or peft model. Every result comes from its own layers."""
 
     def __init__(self, network: Any) -> None:
         self.network = network
-        self.head: torch.nn.Module = network.get_output_embeddings()
+        self.head: Any = network.get_output_embeddings()
         self.device: torch.device = network.device
         self.batch_tokens = self.default_batch_tokens = batching.default_tokens(self.device)
         self.inner: Any = network.get_base_model() if hasattr(network, "get_base_model") else network
         self._takes_positions = "position_ids" in inspect.signature(self.inner.forward).parameters
+        # Whether the logits are known to be one linear layer's output, with no scaling or capping after it.
+        self.plain_head = False
         self.slow_parameters: dict[str, list[str]] = {}
         matmul.accelerate(network)
 
     @classmethod
     def frozen(cls, base: Path, adapter: Path | None, precision: str) -> "LanguageModel":
-        model = cls(load_network(base, adapter, precision).eval().requires_grad_(False))
-        model._check_causal()
-        return model
+        return cls._for_inference(load_network(base, adapter, precision))
 
     @classmethod
     def merged(cls, base: Path, adapter: Path | None, precision: str) -> "LanguageModel":
         """Frozen, with any adapter folded into the weights for speed. bfloat16 would round much of it away."""
         network = load_network(base, adapter, precision)
-        network = network.merge_and_unload() if adapter and precision != "bfloat16" else network
+        return cls._for_inference(network.merge_and_unload() if adapter and precision != "bfloat16" else network)
+
+    @classmethod
+    def _for_inference(cls, network: Any) -> "LanguageModel":
         model = cls(network.eval().requires_grad_(False))
-        model._check_causal()
+        model._examine()
+        if model.device.type == "cuda":
+            torch.cuda.empty_cache()
+            free, _ = torch.cuda.mem_get_info(model.device)
+            model.batch_tokens = model.default_batch_tokens = batching.tokens_that_fit(network, free)
         return model
+
+    def batches(self, rows: Sequence[Reading], *, backward: bool = False) -> Iterator[Batch]:
+        """Rows' gradients are worked on a length at a time, so on a GPU padding costs less than all those launches."""
+        packs = packing.suits(self.inner.config, rows) and not (backward and self.device.type == "cuda")
+        return (packing.packed if packs else batching.padded)(rows, self.batch_tokens, self.device, share=not backward)
 
     def logits(self, batch: Batch) -> Tensor:
         """[positions, vocabulary]. Only the head's input is narrowed, so any scaling or capping after it still acts."""
-        with self._head_input(batch):
-            return self._forward(batch)
+        return self._forward(batch, batch.positions)[1]
+
+    def states(self, batch: Batch) -> Tensor:
+        """[positions, width]: what the head would be given."""
+        return self._forward(batch, batch.positions[:0])[0][batch.positions]
 
     def hidden_states(
         self, rows: Sequence[Encoded], advance: Advance = lambda _: None, *, weighted: bool = False
@@ -119,23 +130,20 @@ class LanguageModel:
         """[rows, width]: the last layer's state at the last token, or its mean with the nth token weighted by n."""
         states: dict[int, NDArray[np.float64]] = {}
         # The state at end-of-text is unlike that at any word, so cut rows would otherwise rank as a class of their own.
-        for batch in batching.for_last_tokens([row.closed() for row in rows], self.batch_tokens, self.device):
-            with torch.no_grad(), self._head_input(batch) as seen:
-                self._forward(batch)
-            found = seen[0].flatten(0, 1)[batch.positions]
-            if weighted:
-                numbers = torch.arange(1, batch.ids.shape[1] + 1, device=self.device)
-                weights = numbers * (numbers <= batch.positions[:, None] % len(numbers) + 1)
-                found = ((weights / weights.sum(1, keepdim=True).double())[:, None] @ seen[0].double())[:, 0]
-            states.update(zip(batch.indices, found.double().cpu().numpy(), strict=True))
+        closed = (row.closed().ids for row in rows)
+        for batch in self.batches([Reading.at(ids, np.arange(len(ids))[0 if weighted else -1 :]) for ids in closed]):
+            with torch.no_grad():
+                found = self.states(batch).double()
+            weights = torch.as_tensor(np.concatenate([_rising(count) for count in batch.counts]), device=self.device)
+            means = torch.segment_reduce(found * weights[:, None], "sum", lengths=batch.ids.new_tensor(batch.counts))
+            states.update(zip(batch.indices, means.cpu().numpy(), strict=True))
             advance(len(batch.indices))
         return np.stack([states[index] for index in range(len(rows))])
 
     def next_token_logits(
         self, prompts: Sequence[Sequence[int]], advance: Advance = lambda _: None
     ) -> Iterator[tuple[int, NDArray[np.float64]]]:
-        rows = [Encoded(np.array(ids, dtype=np.int32), np.zeros(len(ids), dtype=bool)) for ids in prompts]
-        for batch in batching.for_last_tokens(rows, self.batch_tokens, self.device):
+        for batch in self.batches([Reading.at(np.array(ids, np.int32), np.array([len(ids) - 1])) for ids in prompts]):
             with torch.no_grad():
                 logits = self.logits(batch).double().cpu().numpy()
             yield from zip(batch.indices, logits, strict=True)
@@ -143,47 +151,54 @@ class LanguageModel:
 
     def log_probabilities(self, rows: Sequence[Encoded], advance: Advance = lambda _: None) -> list[tuple[float, bool]]:
         """For each row, the log-probability of its targets, and whether each was the likeliest token."""
-        # Rows that differ only in their last token, as lettered choices do, share one pass.
-        sharers: dict[tuple[bytes, bytes], list[int]] = {}
-        for index, row in enumerate(rows):
-            sharers.setdefault((row.ids[:-1].tobytes(), row.targets.tobytes()), []).append(index)
-        groups = list(sharers.values())
         results: dict[int, tuple[float, bool]] = {}
-        for batch in batching.for_targets([rows[group[0]] for group in groups], self.batch_tokens, self.device):
+        for batch in self.batches([Reading.of_targets(row) for row in rows]):
             with torch.no_grad():
-                tables = widened(self.logits(batch)).log_softmax(-1).split(batch.counts)
-            for slot, table in zip(batch.indices, tables, strict=True):
-                for index in groups[slot]:
-                    labels = torch.as_tensor(rows[index].ids[rows[index].targets], device=self.device).long()
-                    total = table.gather(1, labels[:, None]).double().sum()
-                    results[index] = (float(total), bool((table.argmax(-1) == labels).all()))
-            advance(sum(len(groups[slot]) for slot in batch.indices))
+                values, greedy = (one.cpu().numpy() for one in self._by_target(batch))
+            starts = np.cumsum([0, *batch.counts[:-1]])
+            totals, all_greedy = np.add.reduceat(values, starts), np.logical_and.reduceat(greedy, starts)
+            results.update(zip(batch.indices, zip(totals.tolist(), all_greedy.tolist(), strict=True), strict=True))
+            advance(len(batch.indices))
         return [results[index] for index in range(len(rows))]
 
-    def _forward(self, batch: Batch) -> Tensor:
-        # Positions are given for every row, so that a table of them has a gradient for every row.
-        positions = torch.arange(batch.ids.shape[1], device=self.device).expand_as(batch.ids)
-        extra = {"position_ids": positions} if self._takes_positions else {}
-        logits = self.network(input_ids=batch.ids, use_cache=False, **extra).logits
-        if logits.shape[:2] != (1, len(batch.positions)):
-            raise InputError("The model computes its logits without its output layer, which is not supported.")
-        return logits.squeeze(0)
+    def _by_target(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        # A question's choices all start from one position.
+        positions, places = batch.positions.unique(return_inverse=True)
+        once = replace(batch, positions=positions)
+        if self.plain_head:
+            return head.log_probabilities(self.head, self.states(once), places, batch.labels)
+        table = widened(self.logits(once)).log_softmax(-1)
+        return table[places, batch.labels].double(), table.argmax(-1)[places] == batch.labels
 
-    @contextmanager
-    def _head_input(self, batch: Batch) -> Iterator[list[Tensor]]:
+    def _forward(self, batch: Batch, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The head's input at every token, and the logits at some."""
         seen: list[Tensor] = []
 
         def narrow(_: object, inputs: tuple[Tensor, ...]) -> Tensor:
-            seen.append(inputs[0].detach())
-            return inputs[0].flatten(0, 1)[batch.positions][None]
+            seen.append(inputs[0].flatten(0, 1))
+            return seen[0][positions][None]
 
-        with self.head.register_forward_pre_hook(narrow):
-            yield seen
+        # Positions are given for every row, so that a table of them has a gradient for every row.
+        places = torch.arange(batch.ids.shape[1], device=self.device).expand_as(batch.ids)
+        extra = {"position_ids": places} if self._takes_positions else {}
+        with self.head.register_forward_pre_hook(narrow), packing.attending(self.inner.config, batch.packing) as more:
+            logits = self.network(input_ids=batch.ids, use_cache=False, **extra | more).logits
+        if not seen or logits.shape[:2] != (1, len(positions)):
+            raise InputError("The model computes its logits without its output layer, which is not supported.")
+        return seen[0], logits.squeeze(0)
 
-    def _check_causal(self) -> None:
-        """transformers loads some encoders as causal models. They would read their answers, and the padding."""
+    def _examine(self) -> None:
         rows = [Encoded(np.array([5, 6, last, 7]), np.array([False, True, False, True])) for last in (8, 9)]
+        batch = next(batching.for_targets(rows, 8, self.device))
         with torch.no_grad():
-            logits = self.logits(next(batching.for_targets(rows, 8, self.device))).float()
+            states, logits = self._forward(batch, batch.positions)
+            bare = self.head(states[batch.positions][None])[0].float()
+        logits = logits.float()
+        # transformers loads some encoders as causal models. They would read their answers, and the padding.
         if (logits[0] - logits[2]).abs().max() > 0.05 * (logits[1] - logits[3]).abs().max() > 0:
             raise InputError("The model is not causal: its tokens see later ones. Give a causal language model.")
+        self.plain_head = type(self.head) is torch.nn.Linear and torch.equal(logits, bare)
+
+
+def _rising(count: int) -> NDArray[np.float64]:
+    return np.arange(1, count + 1) / (count * (count + 1) / 2)

@@ -15,7 +15,8 @@ from torch import Tensor
 from rowsift_services.modeling.encoding import Encoded
 from rowsift_services.modeling.factors import Dense, Factor, Lookup, Outer, RowGradients
 from rowsift_services.modeling.gradients import Gradients
-from rowsift_services.modeling.model import Advance, widened
+from rowsift_services.modeling.matmul import widened
+from rowsift_services.modeling.model import Advance
 
 # A stored index is searched with a new sketch, so this and the draws below are part of its format.
 _SIDE = 256

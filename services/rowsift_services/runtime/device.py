@@ -38,9 +38,14 @@ def warm(key: Hashable, load: Callable[[], T]) -> T:
 def empty() -> None:
     with _lock:
         _warm.clear()
-        gc.collect()
-        if torch := sys.modules.get("torch"):
-            torch.cuda.empty_cache()
+        release()
+
+
+def release() -> None:
+    """Gives back the memory that nothing uses."""
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
 
 
 def is_missing() -> bool:

@@ -27,13 +27,17 @@ def explain(error: BaseException, folder: Path) -> RowsiftError:
     return type(error)(message.decode(errors="ignore"))
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "allocate memory"))
+
+
 def _translate(error: BaseException, folder: Path) -> RowsiftError:
     if _is_full_disk(error):
         return NoRoomError(
             f"No space is left on the disk of the store ({folder}) or of the model cache. Free some, or choose "
             "another --store, and run again: finished work is kept."
         )
-    if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "allocate memory")):
+    if is_out_of_memory(error):
         return NoRoomError(
             "The device ran out of memory. Lower --batch-tokens or --max-length, or use --precision bfloat16, and run "
             "again."

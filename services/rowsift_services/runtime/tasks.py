@@ -17,6 +17,8 @@ from rowsift_services.runtime.jobs import Job
 from rowsift_services.runtime.manifests import Artifact
 from rowsift_services.runtime.store import canonical
 
+_MIN_BATCH_TOKENS = 64
+
 
 class Spec(BaseModel):
     """Everything that a job's result depends on."""
@@ -59,6 +61,7 @@ class Task(Generic[S]):
         self.scratch_name = uuid.uuid4().hex
         self._inputs: set[str] = set()
         self._reported = 0.0
+        self._budget: int | None = None
 
     @cached_property
     def stages(self) -> list[Stage]:
@@ -75,6 +78,18 @@ class Task(Generic[S]):
     def finish(self) -> str:
         """Publishes the result, and returns its id."""
         raise NotImplementedError
+
+    def batch_budget(self, default: int) -> int:
+        """The tokens in a batch. A task that asks for them here has a shard run again if it runs out of memory."""
+        self._budget = self._budget or self.batch_tokens or default
+        return self._budget
+
+    def halve_batches(self) -> bool:
+        """Returns whether it could."""
+        if not self._budget or self._budget < 2 * _MIN_BATCH_TOKENS:
+            return False
+        self._budget //= 2
+        return True
 
     def input(self, artifact_id: str, kind: str) -> Artifact:
         self._inputs.add(artifact_id)

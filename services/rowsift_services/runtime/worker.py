@@ -32,7 +32,20 @@ def run_shard(task: Task[Any], stage: int, shard: int, listener: Callable[[float
     task.stop_if_draining()
     if task.uses_device and device.is_missing():
         task.job.add_notice(device.MISSING)
-    task.store.create(task.shard_key(stage, shard), task.run(stage, shard))
+    task.store.create(task.shard_key(stage, shard), _run_in_memory(task, stage, shard))
+
+
+def _run_in_memory(task: Task[Any], stage: int, shard: int) -> bytes:
+    """The whole shard is run again, since a batch that fails may have added some of its rows to a sum."""
+    while True:
+        try:
+            return task.run(stage, shard)
+        except (MemoryError, RuntimeError) as error:
+            if not (failures.is_out_of_memory(error) and task.halve_batches()):
+                raise
+        # Only now has the traceback let go of the batch.
+        device.release()
+        task.job.add_notice("The device ran out of memory, so the job went on in smaller batches.")
 
 
 def _work(launch: Launch) -> None:

@@ -1,6 +1,6 @@
 """What a scoring job reads from its models: their weights, and what training left beside them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 
 class Checkpoint:
-    def __init__(self, artifact: Artifact, kind: str, batch_tokens: int | None) -> None:
-        self._artifact, self._kind, self._batch_tokens = artifact, kind, batch_tokens
+    def __init__(self, artifact: Artifact, kind: str, budget: Callable[[int], int]) -> None:
+        self._artifact, self._kind, self._budget = artifact, kind, budget
 
     @cached_property
     def vocabulary(self) -> "Vocabulary":
@@ -33,7 +33,7 @@ class Checkpoint:
         load = Classifier.frozen if self._kind == "classifier" else LanguageModel.frozen
         key = (self._artifact.id, precision, *["classifier"] * (self._kind == "classifier"))
         model = device.warm(key, lambda: load(*models.folders(self._artifact), precision))
-        model.batch_tokens = self._batch_tokens or model.default_batch_tokens
+        model.batch_tokens = self._budget(model.default_batch_tokens)
         return model
 
     def most_parameters(self, selector: str | None) -> int:

@@ -13,6 +13,7 @@ from rowsift.errors import InputError
 from rowsift_services.data import tables
 from rowsift_services.data.tables import Dataset
 from rowsift_services.modeling.settings import Encoding, Precision
+from rowsift_services.runtime.ahead import ReadAhead
 from rowsift_services.runtime.manifests import Artifact
 from rowsift_services.runtime.tasks import Spec, Stage, Task
 from rowsift_services.scoring.checkpoints import Checkpoint
@@ -58,7 +59,7 @@ class Index(Task[IndexSpec]):
         from rowsift_services.modeling import sketches
         from rowsift_services.modeling.gradients import gradients_of
 
-        rows, done = Rows(self._pool.entries(self._shards[shard]), self._encoder), 0
+        rows, done = self._reader.take(shard), 0
 
         def advance(count: int) -> None:
             nonlocal done
@@ -102,8 +103,13 @@ class Index(Task[IndexSpec]):
         return self._pool.shards()
 
     @cached_property
+    def _reader(self) -> ReadAhead[Rows]:
+        pool, shards, encoder = self._pool, self._shards, self._encoder
+        return ReadAhead(lambda shard: Rows(pool.entries(shards[shard]), encoder), len(shards), self.workers)
+
+    @cached_property
     def _checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.input(self.spec.model, "model"), "language", self.batch_tokens)
+        return Checkpoint(self.input(self.spec.model, "model"), "language", self.batch_budget)
 
     @cached_property
     def _encoder(self) -> "Encoder":

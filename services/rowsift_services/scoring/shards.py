@@ -49,7 +49,7 @@ class Rows:
     """Some entries, as a method will see them."""
 
     def __init__(self, entries: Sequence[Entry], encoder: "Encoder | None") -> None:
-        self.skipped = [entry.skipped for entry in entries]
+        self.entries, self.skipped = entries, [entry.skipped for entry in entries]
         rows = {slot: entry.row for slot, entry in enumerate(entries) if entry.row}
         self.encoded: list[Encoded] = []
         for slot, one in zip(rows, encoder.encode(list(rows.values())), strict=True) if encoder else ():
@@ -96,7 +96,7 @@ class Sweep:
 
     @cached_property
     def usable_references(self) -> Rows:
-        return Rows(self.references, self.encoder)
+        return self.read(self.references)
 
     @cached_property
     def weights(self) -> NDArray[np.float64]:
@@ -105,11 +105,13 @@ class Sweep:
         members = np.array([np.isin(positions, column) for column in self.columns or [positions]])
         return members / np.maximum(1, members.sum(1, keepdims=True))
 
-    def run(self, stage: int, entries: Sequence[Entry], progress: Callable[[float], None] = lambda _: None) -> Outcome:
+    def read(self, entries: Sequence[Entry]) -> Rows:
+        return Rows(entries, self.encoder)
+
+    def run(self, stage: int, rows: Rows, progress: Callable[[float], None] = lambda _: None) -> Outcome:
         step = self.passes[stage]
-        shard = _Shard(self, step, Rows(entries, self.encoder), progress)
-        rows, has_work = shard.rows, shard.rows.slots or step.over == "results"
-        returned = step.run(shard) if has_work else None
+        has_work = rows.slots or step.over == "results"
+        returned = step.run(_Shard(self, step, rows, progress)) if has_work else None
         outcome = Outcome(
             {}, rows.skipped, sum(one.cut for one in rows.encoded), sum(len(one.ids) for one in rows.encoded)
         )
@@ -118,7 +120,7 @@ class Sweep:
                 SCORES: _spread(returned if has_work else np.zeros((0, len(self.weights))), rows, len(self.weights))
             }
         elif has_work:
-            outcome.arrays = _checked(returned, step, entries)
+            outcome.arrays = _checked(returned, step, rows.entries)
         return outcome
 
     def gather(self, stage: int, outcomes: Iterable[Outcome]) -> Arrays:
@@ -141,8 +143,8 @@ class Sweep:
         self.results = results = dict[str, Arrays]()
         for stage, step in enumerate(self.passes[:-1]):
             entries = {"pool": pool, "references": self.references, "results": []}[step.over]
-            results[step.name] = self.gather(stage, [self.run(stage, entries)])
-        return self.run(len(self.passes) - 1, pool).arrays[SCORES]
+            results[step.name] = self.gather(stage, [self.run(stage, self.read(entries))])
+        return self.run(len(self.passes) - 1, self.read(pool)).arrays[SCORES]
 
 
 def _spread(returned: Any, rows: Rows, columns: int) -> NDArray[np.float64]:

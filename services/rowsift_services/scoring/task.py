@@ -18,6 +18,7 @@ from rowsift_services.data import tables
 from rowsift_services.data.tables import Dataset, Entry
 from rowsift_services.modeling.settings import Encoding, Precision
 from rowsift_services.plugins import Arrays, Method, Pass
+from rowsift_services.runtime.ahead import ReadAhead
 from rowsift_services.runtime.tasks import Spec, Stage, Task
 from rowsift_services.scoring import precision, registry
 from rowsift_services.scoring.aggregation import Aggregate, Aggregation
@@ -86,7 +87,7 @@ class Score(Task[ScoreSpec]):
     kind = "score"
     spec_type = ScoreSpec
     divisible = True
-    _current: tuple[int, Sweep] | None = None
+    _current: tuple[int, Sweep, ReadAhead[Rows]] | None = None
 
     @cached_property
     def stages(self) -> list[Stage]:
@@ -108,10 +109,9 @@ class Score(Task[ScoreSpec]):
         step = self._steps[stage]
         if self._current is None or self._current[0] != stage:
             self._current = None
-            self._current = stage, self._sweep(step)
-        over, positions = self._passes[step.number].over, self._shards(step)[shard]
-        entries = self._pool.entries(positions) if over == "pool" else [self._references[one] for one in positions]
-        return self._current[1].run(step.number, entries, self.report).to_record()
+            self._current = stage, self._sweep(step), self._reader(step)
+        _, sweep, reader = self._current
+        return sweep.run(step.number, reader.take(shard), self.report).to_record()
 
     def finish(self) -> str:
         self._current, aggregation, path = None, self._aggregation, self.scratch / tables.SCORES
@@ -148,6 +148,13 @@ class Score(Task[ScoreSpec]):
         if self.spec.checkpoints:
             summary["checkpoint_weights"] = self._checkpoint_weights
         return self.publish("scores", summary)
+
+    def _reader(self, step: _Step) -> ReadAhead[Rows]:
+        name = self.spec.pool if self._passes[step.number].over != "references" else self.spec.references
+        shards, encoder = self._shards(step), self._encoder
+        # The reading thread has a handle on the file to itself.
+        data = Dataset(self.input(name or "", "dataset").path(tables.ROWS))
+        return ReadAhead(lambda shard: Rows(data.entries(shards[shard]), encoder), len(shards), self.workers)
 
     def _combined(self) -> Iterator[Outcome]:
         """For each shard of the pool, the blocks side by side, summed over the checkpoints."""
@@ -268,7 +275,7 @@ class Score(Task[ScoreSpec]):
     @cached_property
     def _checkpoints(self) -> list[Checkpoint]:
         ids = [*self.spec.checkpoints, self.spec.model] if self.spec.model else []
-        return [Checkpoint(self.input(one, "model"), self._method.model_kind, self.batch_tokens) for one in ids]
+        return [Checkpoint(self.input(one, "model"), self._method.model_kind, self.batch_budget) for one in ids]
 
     @cached_property
     def _checkpoint_weights(self) -> list[float]:

@@ -61,7 +61,7 @@ class Trace(Task[TraceSpec]):
         from rowsift_services.modeling.gradients import gradients_of
 
         spec = self.spec
-        checkpoint = Checkpoint(self.input(spec.model, "model"), "language", self.batch_tokens)
+        checkpoint = Checkpoint(self.input(spec.model, "model"), "language", self.batch_budget)
         encoder, model = Encoder(checkpoint.vocabulary, spec.encoding), checkpoint.model(spec.precision)
         asked = Rows(Dataset(self.input(spec.question, "dataset").path(tables.ROWS)).entries(), encoder)
         if len(asked.skipped) != 1 or not asked.encoded:

@@ -12,7 +12,8 @@ from torch import Tensor
 from rowsift.errors import InputError
 from rowsift_services.modeling import batching
 from rowsift_services.modeling.encoding import Encoded
-from rowsift_services.modeling.model import LanguageModel, widened
+from rowsift_services.modeling.matmul import widened
+from rowsift_services.modeling.model import LanguageModel
 from rowsift_services.training.ranks import Ranks, shaped_like, unsynchronised, whole
 from rowsift_services.training.settings import Settings
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from rowsift_services.modeling import batching
+from rowsift_services.modeling.batching import Reading
 from rowsift_services.modeling.encoding import Encoded, Vocabulary
-from rowsift_services.modeling.model import LanguageModel, widened
+from rowsift_services.modeling.matmul import widened
+from rowsift_services.modeling.model import LanguageModel
 from rowsift_services.variants import catalog, prompts
 from rowsift_services.variants.records import CRITERIA, LABELS
 from rowsift_services.variants.verdicts import Candidate, Verdict
@@ -58,7 +59,7 @@ class Verifier:
     def _read(self, rows: Sequence[Encoded]) -> list[list[float]]:
         """P(Yes) among Yes and No at each row's readouts; NaN where the model means neither."""
         model, results = self._model, dict[int, list[float]]()
-        for batch in batching.for_targets(rows, model.batch_tokens, model.device):
+        for batch in model.batches([Reading.of_targets(row) for row in rows]):
             with torch.no_grad():
                 pair = widened(model.logits(batch)).log_softmax(-1)[:, self._verdict_tokens]
             yes = pair.softmax(-1)[:, 0].where(pair.exp().sum(-1) >= _MIN_MASS, torch.nan)

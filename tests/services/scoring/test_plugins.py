@@ -77,7 +77,7 @@ def test_a_method_can_read_losses_tokens_and_the_model(model):
         return shard.losses() * [1, 1, 1, np.inf, 1]
 
     sweep = Sweep(Given(steps=[Pass("x", score)]), [], Encoder(Vocabulary(model), Encoding()), lambda: loaded)
-    outcome = sweep.run(0, support.entries(pool))
+    outcome = sweep.run(0, sweep.read(support.entries(pool)))
     expected = [support.pair_loss(plain, row).item() for row in pool[:3]]
     np.testing.assert_allclose(outcome.arrays["scores"][:, 0], [*expected, np.nan, np.nan], rtol=1e-6)
     assert outcome.skipped == [None, None, None, "its score is not a finite number", "unwanted"]

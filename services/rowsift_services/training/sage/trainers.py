@@ -15,7 +15,8 @@ from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from rowsift.errors import InputError
 from rowsift_services.modeling import matmul
 from rowsift_services.modeling.batching import Batch, default_tokens
-from rowsift_services.modeling.model import LanguageModel, widened
+from rowsift_services.modeling.matmul import widened
+from rowsift_services.modeling.model import LanguageModel
 from rowsift_services.training import settings as plain
 from rowsift_services.training.sage import reward
 from rowsift_services.training.sage.lessons import Exercise, Lesson

@@ -1,0 +1,23 @@
+"""Runs one tool's jobs as they come on standard input, and answers each with a line."""
+
+import ctypes
+import gc
+import importlib
+import json
+import os
+import sys
+
+from benchmarks.peers.jobs import Job, clock
+
+answers = os.fdopen(os.dup(1), "w", buffering=1)
+# Tools print as they go.
+os.dup2(2, 1)
+tool = importlib.import_module(f"benchmarks.peers.with_{sys.argv[1]}")
+print(json.dumps(tool.BATCHES), file=answers)
+for line in sys.stdin:
+    request, clock.seconds = json.loads(line), 0
+    values = tool.run(Job(**request["job"]), request["batch"])
+    # What one run has freed must not count in the next one's memory.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    print(json.dumps({"seconds": clock.seconds, "values": values}), file=answers)

@@ -1,0 +1,55 @@
+"""lm-eval. Only its calls to the model are timed, and not the reading of a task or the marking."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import lm_eval
+import yaml
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+
+from benchmarks import data
+from benchmarks.peers import tensors
+from benchmarks.peers.jobs import Job, clock
+
+BATCHES = {"rows": [4, 8, 16, 32, 64, 128, 256]}
+
+
+def run(job: Job, batch: int) -> list[float]:
+    marks = on_file(stock(job.task), data.path(data.TASKS[job.task]), job.model, job.items, batch)
+    return [one[metric] for one in marks for metric in ("acc", "acc_norm")]
+
+
+def stock(name: str) -> dict[str, Any]:
+    return {"include": str(Path(lm_eval.__file__).parent / "tasks" / f"{name}.yaml")}
+
+
+def simple_evaluate(
+    folder: str, tasks: list[str], model: str, limit: int | None = None, batch: int = 8
+) -> dict[str, Any]:
+    loaded = HFLM(model, dtype="float32", batch_size=batch, device=tensors.DEVICE)
+    loaded.loglikelihood = clock.running()(loaded.loglikelihood)
+    manager = TaskManager(include_path=folder, include_defaults=False)
+    return lm_eval.simple_evaluate(loaded, tasks=tasks, task_manager=manager, limit=limit, bootstrap_iters=0)
+
+
+def on_file(
+    task: dict[str, Any], file: Path, model: str, limit: int | None = None, batch: int = 8
+) -> list[dict[str, float]]:
+    """Each item's marks, with the task reading a local file."""
+    settings = {
+        **task,
+        "task": "local",
+        "tag": [],
+        "dataset_path": "json",
+        "dataset_name": None,
+        "dataset_kwargs": {"data_files": {"test": str(file.absolute())}},
+        "training_split": None,
+        "validation_split": None,
+        "test_split": "test",
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "local.yaml").write_text(yaml.safe_dump(settings))
+        report = simple_evaluate(folder, ["local"], model, limit, batch)
+    return sorted(report["samples"]["local"], key=lambda sample: sample["doc_id"])

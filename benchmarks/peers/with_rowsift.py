@@ -1,0 +1,31 @@
+"""Rowsift, as its users run it: through the client, gRPC and the store, at its default batch size."""
+
+import tempfile
+from functools import cache
+
+import rowsift
+from benchmarks import data
+from benchmarks.peers.jobs import Job, clock
+
+BATCHES = {"tokens": [None]}
+_METHODS = {"dot": "grad-dot", "cosine": "grad-sim", "ekfac": "ekfac"}
+_store = tempfile.TemporaryDirectory()
+
+
+@cache
+def _client() -> rowsift.Client:
+    return rowsift.connect(store=_store.name, progress=False)
+
+
+def run(job: Job, batch: None) -> list[float]:
+    client, settings = _client(), {"model": job.model, "precision": "float32", "fresh": True}
+    parameters = job.layers and rf"{job.layers}.*\.weight"
+    with clock.running():
+        if job.kind == "eval":
+            marks = client.eval(data.path(data.TASKS[job.task]), limit=job.items, **settings).records()
+            return [one[metric] for one in marks for metric in ("acc", "acc_norm")]
+        if job.kind == "index":
+            client.index(job.pool, parameters=parameters, **settings)
+            return []
+        settings |= {"method": _METHODS[job.kind], "parameters": parameters, "aggregate": "pooled"}
+        return [one["score"] for one in client.score(job.pool, job.references, **settings).records()]
