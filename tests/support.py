@@ -106,6 +106,10 @@ def network(architecture="llama-tied", seed=0, **changes):
         "llama-tied": (hf.LlamaConfig, modern | {"tie_word_embeddings": True}),
         "llama-untied": (hf.LlamaConfig, modern | {"tie_word_embeddings": False}),
         "qwen3": (hf.Qwen3Config, modern | {"head_dim": 8}),
+        "qwen2": (hf.Qwen2Config, modern),
+        "mistral": (hf.MistralConfig, modern),
+        "olmo2": (hf.Olmo2Config, modern | {"pad_token_id": 3}),
+        "smollm3": (hf.SmolLM3Config, modern | {"pad_token_id": 3, "no_rope_layers": [1, 0]}),
         "gpt2": (hf.GPT2Config, sizes),
         "neox": (hf.GPTNeoXConfig, sizes | {"intermediate_size": 48}),
         "gemma2": (hf.Gemma2Config, modern | {"head_dim": 8, "pad_token_id": 3, "final_logit_softcapping": 2.0}),
@@ -180,6 +184,32 @@ def entries(records):
     found = [Reader({}).read(record) for record in records]
     rows = [layout.build(fields, *layout.columns) for layout, fields in found]
     return [Entry(number, f"row {number}", "", row, None) for number, row in enumerate(rows)]
+
+
+def twin_job(store, client, scores, salt):
+    """A job like the one behind some scores, with an attempt that has done nothing yet."""
+    from rowsift_services.runtime.jobs import Job
+    from rowsift_services.runtime.store import canonical
+
+    request = next(Job(store, one["id"]) for one in client.jobs() if one["artifact"] == scores.id).request()
+    job = Job.declare(store, "score", request["spec"], request["versions"], salt)
+    store.create(job.key("attempts", 1), canonical({"lease": "none", "execution": {}}))
+    return job
+
+
+def run_here(task):
+    from rowsift_services.runtime import manifests, worker
+
+    for stage in range(len(task.stages)):
+        for shard in task.missing(stage):
+            worker.run_shard(task, stage, shard, lambda _: None)
+    return manifests.load(task.store, task.finish())
+
+
+def stored_scores(artifact):
+    import pyarrow.parquet as pq
+
+    return pq.read_table(artifact.path("scores.parquet"))["score"].to_numpy()
 
 
 def run(*arguments, env=None, through=(), **more):

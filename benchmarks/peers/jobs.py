@@ -24,6 +24,11 @@ class Job:
     task: str = ""
     items: int = 0
 
+    @property
+    def weights(self) -> str | None:
+        """The layers, as a pattern for their parameters."""
+        return self.layers and rf"{self.layers}.*\.weight"
+
 
 class Clock:
     """A tool runs it around its work, and so not while it loads a model."""

@@ -9,8 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from benchmarks import memory
 from benchmarks.peers.jobs import Job
 
 _ROOT = Path(__file__).parents[2]
@@ -34,7 +33,6 @@ def install() -> None:
 class Run:
     seconds: float
     values: list[float]
-    # The sum of the most that each of the tool's processes held.
     peak_bytes: int
 
 
@@ -42,7 +40,7 @@ class Tool:
     """Rowsift puts large tensors on huge pages, so by default every tool is given the same setting of torch's."""
 
     def __init__(self, name: str, *, huge_pages: bool = True) -> None:
-        python = sys.executable if name == "Rowsift" else _ENVIRONMENT / "bin/python"
+        python = sys.executable if name.startswith("Rowsift") else _ENVIRONMENT / "bin/python"
         self.name, self._log = name, tempfile.TemporaryFile("w+")  # noqa: SIM115 - it lasts as long as the process
         self._process = subprocess.Popen(
             [python, "-m", "benchmarks.peers", name.lower().replace("-", "_").replace(" ", "_")],
@@ -56,20 +54,12 @@ class Tool:
         ((self.unit, self.batches),) = self._answer().items()
 
     def run(self, job: Job, batch: int | None) -> Run:
-        for status in self._statuses():
-            # Linux then counts the peak anew.
-            status.with_name("clear_refs").write_text("5")
+        memory.count_anew(self._process.pid)
         print(json.dumps({"job": asdict(job), "batch": batch}), file=self._process.stdin, flush=True)
-        answer = self._answer()
-        lines = (line for status in self._statuses() for line in status.read_text().splitlines())
-        return Run(**answer, peak_bytes=1024 * sum(int(line.split()[1]) for line in lines if line.startswith("VmHWM")))
+        return Run(**self._answer(), peak_bytes=memory.peak_bytes(self._process.pid))
 
     def close(self) -> None:
         self._process.communicate()
-
-    def _statuses(self) -> list[Path]:
-        own = psutil.Process(self._process.pid)
-        return [Path(f"/proc/{one.pid}/status") for one in (own, *own.children(recursive=True))]
 
     def _answer(self) -> Any:
         assert self._process.stdout

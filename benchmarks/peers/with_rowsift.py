@@ -19,13 +19,12 @@ def _client() -> rowsift.Client:
 
 def run(job: Job, batch: None) -> list[float]:
     client, settings = _client(), {"model": job.model, "precision": "float32", "fresh": True}
-    parameters = job.layers and rf"{job.layers}.*\.weight"
     with clock.running():
         if job.kind == "eval":
             marks = client.eval(data.path(data.TASKS[job.task]), limit=job.items, **settings).records()
             return [one[metric] for one in marks for metric in ("acc", "acc_norm")]
         if job.kind == "index":
-            client.index(job.pool, parameters=parameters, **settings)
+            client.index(job.pool, parameters=job.weights, **settings)
             return []
-        settings |= {"method": _METHODS[job.kind], "parameters": parameters, "aggregate": "pooled"}
+        settings |= {"method": _METHODS[job.kind], "parameters": job.weights, "aggregate": "pooled"}
         return [one["score"] for one in client.score(job.pool, job.references, **settings).records()]

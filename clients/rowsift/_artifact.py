@@ -4,7 +4,8 @@ import json
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,8 @@ _TABLES = {
 _TYPED, _REJECTED = "typed.parquet", "rejected.parquet"
 # Says which files of a model folder Rowsift wrote, and so may replace.
 RECEIPT = "rowsift.json"
+# Rows that are Python objects at once.
+_LINES = 1024
 
 
 class Artifact:
@@ -88,17 +91,12 @@ class Artifact:
     def _file(self, name: str) -> Iterator[pq.ParquetFile]:
         with _writing("a temporary file"), tempfile.TemporaryFile() as file:
             self._connection.download(self._files[name], file)
-            yield pq.ParquetFile(file)
+            yield pq.ParquetFile(file, pre_buffer=False)
 
     @contextmanager
     def _records(self, table: str | None = None) -> Iterator[Records]:
         if self.kind not in _TABLES:
             raise InputError(f"This {self.kind} has no records. Read its summary instead.")
-
-        def typed() -> pa.Table:
-            with self._file(_TYPED) as file:
-                return file.read()
-
         with self._file(table or _TABLES[self.kind]) as file:
             if self.kind == "dataset":
                 yield Records(
@@ -107,11 +105,12 @@ class Artifact:
                         for group in range(file.num_row_groups)
                         for line in file.read_row_group(group, ["record"], use_threads=False)[0].to_pylist()
                     ),
-                    typed if _TYPED in self._files else None,
+                    partial(self._file, _TYPED) if _TYPED in self._files else None,
                 )
             else:
                 yield Records(
-                    lambda: (dumps(one) for batch in file.iter_batches() for one in batch.to_pylist()), file.read
+                    lambda: (dumps(one) for batch in file.iter_batches(_LINES) for one in batch.to_pylist()),
+                    partial(nullcontext, file),
                 )
 
     def _save_model(self, folder: Path) -> None:

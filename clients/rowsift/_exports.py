@@ -6,7 +6,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, cast
@@ -23,14 +23,15 @@ _FORMULA = re.compile(r"\s*[=@]|\s*[-+](?![\d.]*([eE][-+]?\d+)?$)")
 
 @dataclass(frozen=True)
 class Records:
-    """Each record as a line of JSON; and the same as a table, if their Arrow types are known."""
+    """Each record as a line of JSON; and the same as a Parquet file, if their Arrow types are known."""
 
     lines: Callable[[], Iterator[str]]
-    typed: Callable[[], pa.Table] | None = None
+    typed: Callable[[], AbstractContextManager[pq.ParquetFile]] | None = None
 
     def table(self) -> pa.Table:
         if self.typed:
-            return self.typed()
+            with self.typed() as file:
+                return file.read()
         records = [json.loads(line) for line in self.lines()]
         return pa.table({name: _column(name, records) for name in _names(records)})
 
@@ -40,7 +41,12 @@ class Records:
             file: IO[bytes] = files.enter_context(path.open("wb"))
             if path.name.lower().endswith(".gz"):
                 file = cast(IO[bytes], files.enter_context(gzip.GzipFile("", "wb", fileobj=file, mtime=0)))
-            if kind == "parquet":
+            if kind == "parquet" and self.typed:
+                source = files.enter_context(self.typed())
+                writer = files.enter_context(pq.ParquetWriter(file, source.schema_arrow))
+                for group in range(source.num_row_groups):
+                    writer.write_table(source.read_row_group(group, use_threads=False))
+            elif kind == "parquet":
                 pq.write_table(self.table(), file)
             elif kind == "arrow":
                 table = self.table()

@@ -63,7 +63,7 @@ class Shard(Protocol):
 
     @property
     def tokenizer(self) -> Any:
-        """The model's tokenizer."""
+        """The model's tokenizer. Later jobs share this too."""
 
     @property
     def batch_tokens(self) -> int:

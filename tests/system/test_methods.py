@@ -1,62 +1,93 @@
-"""Every built-in method gives the same scores however its shards are divided between processes."""
+"""Every built-in method gives the same scores however its work is interrupted or divided between processes."""
+
+import multiprocessing
+import os
+import signal
 
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 
-from rowsift_services.runtime import manifests, worker
+from rowsift_services.runtime import worker
 from rowsift_services.runtime.jobs import Job
-from rowsift_services.runtime.store import Store, canonical
+from rowsift_services.runtime.store import Store
+from rowsift_services.scoring import registry
 from rowsift_services.scoring.task import Score
 from tests import support
+from tests.services.scoring import test_judge, test_moderation
 
 # Enough rows for every pass over the pool to have several shards.
 POOL, REFERENCES = support.pairs(520, longest=3), support.pairs(3, seed=1)
-METHODS = ["bm25", "dsir", "rep-sim", "rds", "grad-dot", "grad-sim", "tracin", "less", "datainf", "ekfac"]
-METHODS += ["mates-probe", "classifier", "random"]
-
+METHODS = registry.names()
 # Between them these have every kind of pass.
 QUICK = ("dsir", "ekfac", "less")
+GUARD_TOKENS = {
+    "wildguard": ["<s>", "</s>", "[INST]", "[/INST]"],
+    "llama-guard": ["<|begin_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"],
+    "shieldgemma": ["<bos>", "<eos>", "<start_of_turn>", "<end_of_turn>"],
+    "aegis": ["<s>", "</s>"],
+}
 
 
 @pytest.fixture(scope="module")
-def scores(client, model, tmp_path_factory):
-    tuned = client.train(POOL[:16], model, lora_rank=2, lora_modules="q_proj")
-    encoder = support.save_encoder(tmp_path_factory.mktemp("encoder"), ["rating"])
+def tuned(client, model):
+    return client.train(POOL[:16], model, lora_rank=2, lora_modules="q_proj")
 
-    def score(method, **more):
-        aggregate = None if method in ("classifier", "dsir", "random") else "matrix"
-        settings = {"model": encoder if method == "classifier" else tuned, "aggregate": aggregate, "block": 2}
-        return client.score(
-            POOL[: 48 if method == "mates-probe" else None], REFERENCES, method=method, **settings, **more
-        )
 
-    return score
+@pytest.fixture
+def scores(method, client, tuned, hosted, tmp_path):
+    hosted.answer, settings, pool = test_moderation.rated, {"model": tuned}, POOL[:64]
+    if method in GUARD_TOKENS:
+        settings["model"] = test_judge.Tiny(tmp_path, support.network(**test_judge.SIZES), GUARD_TOKENS[method]).folder
+    elif method in ("classifier", "edu"):
+        settings["model"] = support.save_encoder(tmp_path, ["rating"])
+    elif method == "mates":
+        settings["options"] = {"regressor": str(support.save_encoder(tmp_path)), "probe_rows": 40}
+    elif method == "moderation":
+        settings["options"] = {"endpoint": "hosted"}
+    elif method == "judge":
+        settings["options"] = {"prompt": "Is {text} good?"}
+    elif method != "mates-probe":
+        pool = POOL
+    if "matrix" in registry.load(method).aggregates:
+        settings |= {"aggregate": "matrix", "block": 2}
+    return lambda **more: client.score(pool, REFERENCES, method=method, **settings, **more)
+
+
+def run_until_killed(location, job_id, fatal_stage, environment):
+    """Does what the store lacks, and dies with the middle shard of one pass computed but not stored."""
+    os.environ.update(environment)
+    task = Score(Job(Store(location), job_id), 1)
+    for stage in range(fatal_stage + 1):
+        for shard in task.missing(stage):
+            if stage == fatal_stage and shard == len(task.stages[stage].sizes) // 2:
+                task.run(stage, shard)
+                os.kill(os.getpid(), signal.SIGKILL)
+            worker.run_shard(task, stage, shard, lambda _: None)
 
 
 @pytest.mark.parametrize(
     "method", [one if one in QUICK else pytest.param(one, marks=pytest.mark.long) for one in METHODS]
 )
-def test_a_job_that_starts_anew_at_every_shard_gives_the_same_scores(client, server, scores, method):
-    """Nothing but the store passes from one shard to the next, as after a kill or between workers."""
-    whole, store = scores(method), Store(server._log.parent)
-    request = next(Job(store, one["id"]) for one in client.jobs() if one["artifact"] == whole.id).request()
-    job = Job.declare(store, "score", request["spec"], request["versions"], "piece by piece")
-    store.create(job.key("attempts", 1), canonical({"lease": "none", "execution": {}}))
-    stages = Score(job, 1).stages
-    for number, stage in enumerate(stages):
-        task = None
-        for shard in reversed(range(len(stage.sizes))):
-            # A new task loads a tokenizer, so the many shards of a last pass share a few.
-            task = Score(job, 1) if task is None or shard % 8 == 0 else task
-            worker.run_shard(task, number, shard, lambda _: None)
-    found = pq.read_table(manifests.load(store, Score(job, 1).finish()).path("scores.parquet"))
+def test_a_job_that_is_killed_in_every_pass_gives_the_same_scores(client, server, scores, hosted, monkeypatch):
+    monkeypatch.setenv("ROWSIFT_ENDPOINT_HOSTED_URL", hosted.url)
+    monkeypatch.setenv("ROWSIFT_ENDPOINT_HOSTED_MODEL", "writer")
+    whole, store = scores(), Store(server._log.parent)
+    task = Score(support.twin_job(store, client, whole, "killed"), 1)
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["rowsift_services.modeling.gradients", "peft"])
+    for stage in range(len(task.stages)):
+        victim = processes.Process(target=run_until_killed, args=(store.root, task.job.id, stage, dict(os.environ)))
+        victim.start()
+        victim.join()
+        assert victim.exitcode == -signal.SIGKILL
+        assert task.missing(stage)
     expected = whole.table()["score"].to_numpy()
-    np.testing.assert_allclose(found["score"], expected, atol=1e-5 * np.abs(expected).max())
+    found = support.stored_scores(support.run_here(task))
+    np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max(), equal_nan=False)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("method", METHODS)
-def test_four_workers_give_the_scores_of_one(scores, method):
-    one, four = (scores(method, workers=count, fresh=True).table()["score"].to_numpy() for count in (1, 4))
-    np.testing.assert_allclose(four, one, atol=1e-5 * np.abs(one).max())
+def test_four_workers_give_the_scores_of_one(scores):
+    one, four = (scores(workers=count, fresh=True).table()["score"].to_numpy() for count in (1, 4))
+    np.testing.assert_allclose(four, one, atol=1e-5 * np.abs(one).max(), equal_nan=False)

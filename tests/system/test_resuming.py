@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 import rowsift
+from rowsift_services.runtime.store import Store
+from rowsift_services.scoring.shards import Outcome
 from tests import support
 
 
@@ -53,8 +55,8 @@ def test_scoring_resumes_to_the_same_scores(scoring, cli, tmp_path, record_prope
     reached = kill_midway(command, store)
     assert not (tmp_path / "resumed.jsonl").exists()
     shards = {path: path.stat().st_mtime_ns for path in store.glob("jobs/*/work/shards/1/*") if path.name.isdigit()}
-    records = [path.read_bytes() for path in shards]
-    kept = sum(len(json.loads(one[8 : 8 + int.from_bytes(one[:8])])["skipped"]) for one in records) / 2000
+    records = (Store(store).read(path.relative_to(store).as_posix()) for path in shards)
+    kept = sum(len(Outcome.from_record(one).skipped) for one in records) / 2000
     record_property("lost", reached - kept)
     assert reached - kept <= 0.1
 

@@ -101,7 +101,7 @@ class ImportScores(Task[ScoresSpec]):
         source = Source(self.spec.file.name, self.store.blob_path(self.spec.file.digest))
         unpacking.check([source])
         table = read_scores(source)
-        pq.write_table(table, self.scratch / tables.SCORES)
+        pq.write_table(table, self.scratch / tables.SCORES, row_group_size=64 * tables.GROUP_ROWS)
         return self.publish("scores", {"rows": len(table), "skipped": table["score"].null_count})
 
 

@@ -2,10 +2,13 @@
 
 import json
 import math
-from collections.abc import Collection
+import sys
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from rowsift.errors import InputError
@@ -20,21 +23,35 @@ def _has_score(columns: Collection[str]) -> bool:
 
 def read_scores(source: Source) -> pa.Table:
     """The scores in pool order. Records may come in any order if they say which row they are for."""
-    lines: dict[int, dict[str, Any]] = {}
-    for position, record in enumerate(source.records(_has_score)):
-        line = _line(record, position)
-        if lines.setdefault(line["row"], line) is not line:
-            raise InputError(f"{record.place} scores row {line['row']} a second time. Give one score for each row.")
-    if not lines:
-        raise InputError(f"{source.name} has no scores. Give one record for each pool row.")
-    if missing := set(range(len(lines))) - lines.keys():
-        raise InputError(f"{source.name} has no record for row {min(missing)}. Give one for each row, counted from 0.")
+    lines, parts, shapes = _each_row_once(source), [], set()
+    while chunk := list(islice(lines, tables.GROUP_ROWS)):
+        shapes |= {tuple(one is None for one in line.get("scores", ())) for line in chunk if "score" in line}
+        parts.append(pa.Table.from_pylist(chunk, tables.COLUMNS_SCHEMA))
     # Every scored row must have its nulls in the same places, which are the references that could not be used.
-    shapes = {tuple(one is None for one in line.get("scores", ())) for line in lines.values() if "score" in line}
     if len(shapes) > 1:
         raise InputError(f"The 'scores' of {source.name} differ in length or in their nulls. Give all rows the same.")
-    schema = tables.COLUMNS_SCHEMA if any(shapes) else tables.SCORES_SCHEMA
-    return pa.Table.from_pylist([lines[row] for row in range(len(lines))], schema)
+    table = pa.concat_tables(parts).select((tables.COLUMNS_SCHEMA if any(shapes) else tables.SCORES_SCHEMA).names)
+    return table.sort_by("row") if (np.diff(table["row"]) < 0).any() else table
+
+
+def _each_row_once(source: Source) -> Iterator[dict[str, Any]]:
+    """Only rows that come before their turn are remembered, so a file in order takes no memory."""
+    due, early = 0, set[int]()
+    for position, record in enumerate(source.records(_has_score)):
+        line = _line(record, position)
+        if 0 <= line["row"] < due or line["row"] in early:
+            raise InputError(f"{record.place} scores row {line['row']} a second time. Give one score for each row.")
+        early.add(line["row"])
+        while due in early:
+            early.remove(due)
+            due += 1
+        # A row too large for the table leaves a gap, which is reported below.
+        if abs(line["row"]) <= sys.maxsize:
+            yield line
+    if early:
+        raise InputError(f"{source.name} has no record for row {due}. Give one for each row, counted from 0.")
+    if not due:
+        raise InputError(f"{source.name} has no scores. Give one record for each pool row.")
 
 
 def _line(record: Record, position: int) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from rowsift._records import dumps, escaped
 from rowsift_services.data import rows
@@ -105,10 +106,15 @@ class Dataset:
     def column(self, name: str) -> list[Any]:
         return self._file.read([name])[name].to_pylist()
 
+    def numbers(self, name: str) -> NDArray[Any]:
+        """A null becomes NaN."""
+        return self._file.read([name], use_threads=False)[name].to_numpy().copy()
+
     def values(self, name: str) -> Iterator[Any]:
         """A column that is never in memory whole."""
         for group in range(self._file.num_row_groups):
-            yield from self._file.read_row_group(group, [name], use_threads=False)[name].to_pylist()
+            for batch in self._file.read_row_group(group, [name], use_threads=False).to_batches(GROUP_ROWS):
+                yield from batch[name].to_pylist()
 
     def lines(self) -> Iterator[dict[str, Any]]:
         for group in range(self._file.num_row_groups):
@@ -133,7 +139,7 @@ class Dataset:
 
     def shards(self, limit: int | None = None, min_rows: int = _MIN_SHARD_ROWS, *, few: bool = False) -> list[range]:
         """Runs of consecutive rows that hold about the same work. With `few`, their number does not grow."""
-        sizes = np.minimum(self.column("size")[:limit], _SIZE_CAP) + _ROW_OVERHEAD
+        sizes = np.minimum(self.numbers("size")[:limit], _SIZE_CAP) + _ROW_OVERHEAD
         wanted = _MIN_SHARDS if few else max(_MIN_SHARDS, int(sizes.sum()) // _MAX_SHARD_SIZE)
         count = max(1, min(wanted, len(sizes) // min_rows))
         cuts = np.searchsorted(np.cumsum(sizes), sizes.sum() * np.arange(1, count) / count)

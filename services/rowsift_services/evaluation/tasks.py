@@ -153,7 +153,7 @@ class Evaluate(Task[EvaluateSpec]):
     def _vocabulary(self) -> "Vocabulary":
         from rowsift_services.modeling.encoding import Vocabulary
 
-        return Vocabulary(*self._folders)
+        return Vocabulary.shared(*self._folders)
 
     @cached_property
     def _precision(self) -> str:

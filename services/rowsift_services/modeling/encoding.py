@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,12 @@ class Vocabulary:
         self.start: list[int] = framed[: framed.index(plain[0])] if plain[0] in framed else []
         self.size: int = config.vocab_size
         self.context: int | None = getattr(config, "max_position_embeddings", None)
+
+    @staticmethod
+    @lru_cache(maxsize=2)
+    def shared(base: Path, adapter: Path | None) -> "Vocabulary":
+        """For folders that never change. Loading takes longer than a small job does."""
+        return Vocabulary(base, adapter)
 
     @cached_property
     def digest(self) -> str:

@@ -24,7 +24,7 @@ class Checkpoint:
     def vocabulary(self) -> "Vocabulary":
         from rowsift_services.modeling.encoding import Vocabulary
 
-        return Vocabulary(*models.folders(self._artifact))
+        return Vocabulary.shared(*models.folders(self._artifact))
 
     def model(self, precision: str) -> Any:
         from rowsift_services.modeling.classifier import Classifier

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from rowsift_services.modeling.gradients import Gradients
 
 SCORES = "scores"
+# An array among the others, since a record may be as large as the model and joining two parts would copy it.
+_NOTES = "#notes"
 
 
 @dataclass
@@ -37,12 +39,13 @@ class Outcome:
 
     def to_record(self) -> bytes:
         notes = json.dumps({"skipped": self.skipped, "cut": self.cut, "tokens": self.tokens}).encode()
-        return len(notes).to_bytes(8) + notes + safetensors.numpy.save(dict(self.arrays))
+        return safetensors.numpy.save({**self.arrays, _NOTES: np.frombuffer(notes, np.uint8)})
 
     @classmethod
     def from_record(cls, record: bytes) -> "Outcome":
-        end = 8 + int.from_bytes(record[:8])
-        return cls(safetensors.numpy.load(record[end:]), **json.loads(record[8:end]))
+        arrays = safetensors.numpy.load(record)
+        notes = arrays.pop(_NOTES).tobytes()
+        return cls(arrays, **json.loads(notes))
 
 
 class Rows:

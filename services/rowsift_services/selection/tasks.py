@@ -89,7 +89,7 @@ class Select(_TokenizingTask[SelectSpec]):
         spec, source = self.spec, self.input(self.spec.pool, "dataset")
         pool = Dataset(source.path(tables.ROWS))
         scores = self._scores(pool) if spec.scores else np.zeros(len(pool))
-        unusable = np.array([bool(reason) for reason in pool.column("skipped")])
+        unusable = np.array([bool(reason) for reason in pool.values("skipped")])
         if unscored := int(np.isnan(scores[~unusable]).sum()):
             fate = "dropped" if spec.drop else "kept"
             self.job.add_notice(f"{unscored:,} of {len(pool):,} rows have no score, and none of them is {fate}.")
@@ -122,15 +122,15 @@ class Select(_TokenizingTask[SelectSpec]):
 
     def _scores(self, pool: Dataset) -> NDArray[np.float64]:
         assert self.spec.scores
-        table = pq.read_table(self.input(self.spec.scores, "scores").path(tables.SCORES), columns=["score", "row_hash"])
+        table = Dataset(self.input(self.spec.scores, "scores").path(tables.SCORES))
         remedy = "Score this pool again, or give the pool that was scored."
         if len(table) != len(pool):
             raise InputError(f"The scores are for {len(table):,} rows, and the pool has {len(pool):,}. {remedy}")
-        for row, (theirs, ours) in enumerate(zip(table["row_hash"].to_pylist(), pool.column("row_hash"), strict=True)):
+        for row, (theirs, ours) in enumerate(zip(table.values("row_hash"), pool.values("row_hash"), strict=True)):
             if theirs not in (None, ours):
                 place = pool.entries([row])[0].place
                 raise InputError(f"The score of row {row} is for another row than {place}: row_hash differs. {remedy}")
-        return np.array(table["score"].to_pylist(), dtype=np.float64)
+        return table.numbers("score")
 
     def _columns(self) -> NDArray[np.float64]:
         """[rows, columns], with NaN where there is no score."""
@@ -155,9 +155,10 @@ class Select(_TokenizingTask[SelectSpec]):
 
 def _copy_rows(source: Artifact, wanted: NDArray[np.bool_], task: Task[Any]) -> None:
     for name in {tables.ROWS, tables.TYPED} & source.files.keys():
-        file, start = pq.ParquetFile(source.path(name)), 0
+        # With pre_buffer, it would read the whole file ahead.
+        file, start = pq.ParquetFile(source.path(name), pre_buffer=False), 0
         with pq.ParquetWriter(task.scratch / name, file.schema_arrow, compression="zstd") as writer:
-            for batch in file.iter_batches(tables.GROUP_ROWS):
+            for batch in file.iter_batches(tables.GROUP_ROWS, use_threads=False):
                 task.report()
                 if (here := wanted[start : start + len(batch)]).any():
                     writer.write_batch(batch.filter(here))

@@ -1,0 +1,36 @@
+"""Rowsift's grad-dot as a plain call, with no gRPC, store or shards."""
+
+from functools import cache
+
+from benchmarks.peers.jobs import Job, Rows, clock
+from rowsift_services.data.rows import Conversation
+from rowsift_services.data.tables import Entry
+from rowsift_services.modeling.encoding import Encoder, Vocabulary
+from rowsift_services.modeling.model import LanguageModel
+from rowsift_services.modeling.settings import Encoding
+from rowsift_services.runtime import models
+from rowsift_services.scoring.methods.gradient import GradDot
+from rowsift_services.scoring.shards import Sweep
+
+BATCHES = {"tokens": [None]}
+
+
+@cache
+def _loaded(name: str) -> tuple[LanguageModel, Encoder]:
+    folder = models.download(name, models.pin(name, None))
+    return LanguageModel.frozen(folder, None, "float32"), Encoder(Vocabulary(folder), Encoding())
+
+
+def run(job: Job, batch: None) -> list[float]:
+    model, encoder = _loaded(job.model)
+    pool, references = _entries(job.pool), _entries(job.references)
+    with clock.running():
+        return Sweep(GradDot(), references, encoder, lambda: model, job.weights or "all").score(pool)[:, 0].tolist()
+
+
+def _entries(rows: Rows) -> list[Entry]:
+    turns = (
+        [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row["completion"]}]
+        for row in rows
+    )
+    return [Entry(number, "", "", Conversation(messages=one), None) for number, one in enumerate(turns)]

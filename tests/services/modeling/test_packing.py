@@ -1,0 +1,123 @@
+"""Packed batches, shared starts and the chunked head, against each row alone in a plain model."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rowsift_services.modeling import batching, head, packing
+from rowsift_services.modeling.batching import Reading
+from rowsift_services.modeling.encoding import Encoded
+from rowsift_services.modeling.gradients import Gradients
+from rowsift_services.modeling.model import LanguageModel
+from tests import support
+
+NAMES = {"gpt_neox": "neox", "llama": "llama-tied"}
+
+
+def encoded(ids, targets):
+    return Encoded(np.array(ids, dtype=np.int32), np.arange(len(ids)) >= len(ids) - targets)
+
+
+def questions(seed=0):
+    """Choices after a question after shared examples, with a row twice, and one that is the start of another."""
+    draw = np.random.default_rng(seed)
+    examples, rows = list(draw.integers(4, 900, 30)), []
+    for number in range(5):
+        context = examples[: 30 * (number % 2)] + list(draw.integers(4, 900, draw.integers(1, 25)))
+        rows += [encoded(context + list(draw.integers(4, 900, size)), size) for size in (1, 1, 4, 9)]
+    return [*rows, rows[2], encoded(rows[3].ids[:-2], 3)]
+
+
+def frozen(tmp_path, architecture, **changes):
+    base = support.save_model(tmp_path, NAMES.get(architecture, architecture), **changes)
+    return LanguageModel.frozen(base, None, "float64"), support.load_plainly(base)
+
+
+def alone(plain, row):
+    ids, places = torch.tensor(row.ids).long(), np.flatnonzero(row.targets)
+    return plain(ids[None]).logits[0].log_softmax(-1)[places - 1, ids[places]]
+
+
+def assert_as_alone(model, plain, rows):
+    found = [total for total, _ in model.log_probabilities(rows)]
+    np.testing.assert_allclose(found, [alone(plain, row).sum().item() for row in rows], atol=1e-5)
+
+
+@pytest.mark.parametrize("architecture", packing.ARCHITECTURES)
+def test_every_packed_architecture_gives_each_row_its_own_probabilities_and_gradient(tmp_path, architecture):
+    (model, plain), rows = frozen(tmp_path, architecture), questions()
+    assert next(model.batches([Reading.of_targets(row) for row in rows], backward=True)).packing
+    each = (torch.autograd.grad(-alone(plain, row).mean(), list(plain.parameters())) for row in rows)
+    flat = torch.stack([torch.cat([part.flatten() for part in parts]) for parts in each])
+    gradients = Gradients(model, "all")
+    assert gradients.slow == []
+    for model.batch_tokens in (8, 100, 4096):
+        assert_as_alone(model, plain, rows)
+        found = gradients.dots(rows, gradients.sums(rows[:1], [[1.0]], unit=True), unit=True)[:, 0]
+        np.testing.assert_allclose(found, torch.cosine_similarity(flat, flat[:1]), atol=1e-5)
+    assert model.network.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize(("architecture", "changes"), [("mistral", {"sliding_window": 8}), ("gemma2", {})])
+def test_a_window_or_an_unlisted_model_is_padded(tmp_path, architecture, changes):
+    (model, plain), rows = frozen(tmp_path, architecture, **changes), questions()
+    assert not any(batch.packing for batch in model.batches([Reading.of_targets(row) for row in rows]))
+    assert model.plain_head == (architecture != "gemma2"), "gemma2 caps its logits"
+    assert_as_alone(model, plain, rows)
+
+
+def test_a_question_longer_than_the_budget_is_still_read_once():
+    rows = [Reading.of_targets(encoded([*range(200), choice, 7, 8], 3)) for choice in range(4)]
+    (batch,) = packing.packed(rows, 64, torch.device("cpu"), share=True)
+    assert batch.ids.shape == (1, 200 + 4 * 2)
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=9), min_size=1), st.integers(1, 30), st.booleans())
+def test_every_token_attends_to_the_start_of_its_own_row_and_nothing_else(lists, budget, share):
+    rows, seen = [Reading.of_targets(encoded(ids, len(ids) - 1)) for ids in lists], []
+    for batch in packing.packed(rows, budget, torch.device("cpu"), share=share):
+        visible = []
+        for grid in batch.packing.grids:
+            count, width = grid.queries.shape
+            mask = torch.ones(count, 1, width, width).tril().bool() if grid.mask is None else grid.mask
+            visible += [batch.ids[0, grid.keys[n]][one].tolist() for n in range(count) for one in mask[n, 0]]
+        for index, positions in zip(batch.indices, batch.positions.split(batch.counts), strict=True):
+            starts = [lists[index][:end] for end in range(1, len(lists[index]))]
+            assert [visible[cell] for cell in batch.packing.cells[positions]] == starts
+            assert batch.packing.places[0, positions].tolist() == list(range(len(starts)))
+        seen += batch.indices
+        assert share or batch.ids.numel() == sum(batch.counts)
+    assert sorted(seen) == list(range(len(rows)))
+
+
+@pytest.fixture
+def layer(monkeypatch):
+    monkeypatch.setattr(head, "_CPU_ENTRIES", 1)
+    torch.manual_seed(0)
+    return torch.nn.Linear(8, 900).double().requires_grad_(False)
+
+
+def test_the_chunked_head_equals_a_whole_softmax(layer):
+    states = (100 * torch.randn(40, 8, dtype=torch.float64)).requires_grad_()
+    table = layer(states).log_softmax(-1)
+    labels, places = torch.where(torch.arange(40) < 20, table.argmax(1), torch.arange(40) * 22), torch.arange(40)
+    (expected,) = torch.autograd.grad(-table[places, labels].sum(), states)
+    torch.testing.assert_close(head.state_gradients(layer, states.detach(), labels), expected)
+    values, greedy = head.log_probabilities(layer, states.detach(), places, labels)
+    torch.testing.assert_close(values, table[places, labels].detach())
+    assert greedy.tolist() == (table.argmax(1) == labels).tolist()
+
+
+def test_of_tokens_that_tie_only_the_first_is_greedy(layer):
+    labels = torch.tensor([300, 301, 600, 5])
+    layer.bias[labels[:3]] = 50
+    _, greedy = head.log_probabilities(layer, torch.zeros(1, 8).double(), torch.zeros(4).long(), labels)
+    assert greedy.tolist() == [True, False, False, False]
+
+
+def test_a_gpu_s_batch_grows_with_its_free_memory_within_bounds():
+    network = torch.nn.Sequential(torch.nn.Linear(100, 400), torch.nn.Linear(400, 100))
+    sizes = [batching.tokens_that_fit(network, free) for free in (0, 8000 * 2 * 4096, 8000 * 2 * 4096 - 1, 10**15)]
+    assert sizes == [512, 4096, 2048, 32768]

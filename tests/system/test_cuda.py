@@ -1,0 +1,100 @@
+"""What only a GPU runs, against the processor's results. The other tests also use a GPU if there is one."""
+
+import numpy as np
+import pytest
+import torch
+
+import rowsift
+from rowsift_services.modeling import batching
+from rowsift_services.modeling.model import LanguageModel
+from rowsift_services.runtime import device
+from rowsift_services.runtime.store import Store
+from rowsift_services.scoring.task import Score
+from tests import support
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+POOL, REFERENCES = support.pairs(700), support.pairs(3, seed=1)
+QUESTIONS = [
+    {"context": row["prompt"], "choices": [row["completion"].strip(), "is late", "a parcel of it"], "label": 0}
+    for row in POOL[:100]
+]
+
+
+@pytest.fixture(scope="module")
+def on_cpu(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        running = rowsift.serve(listen="127.0.0.1:0", store=tmp_path_factory.mktemp("cpu"), token="cpu")
+    with running, rowsift.connect(running.address, token="cpu", progress=False) as connected:
+        yield connected
+
+
+def scores(client, **settings):
+    return client.score(POOL, REFERENCES, **settings).table()["score"].to_numpy()
+
+
+def assert_near(found, expected, share=1e-3):
+    np.testing.assert_allclose(found, expected, atol=share * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("method", ["rep-sim", "rds", "grad-dot", "grad-sim", "datainf", "ekfac"])
+@pytest.mark.parametrize("adapted", [False, True])
+def test_scores_equal_the_processor_s(client, on_cpu, model, adapter, method, adapted):
+    settings = {"method": method, "model": adapter if adapted else model, "precision": "float32"}
+    assert_near(scores(client, **settings), scores(on_cpu, **settings))
+
+
+def test_likelihoods_equal_the_processor_s(client, on_cpu, model):
+    found, expected = (one.eval(QUESTIONS, model, precision="float32").table() for one in (client, on_cpu))
+    assert_near(found["log_probabilities"].to_pylist(), expected["log_probabilities"].to_pylist(), 1e-4)
+
+
+def test_a_trace_through_an_index_finds_the_processor_s_rows(client, on_cpu, model):
+    found, expected = (
+        one.trace(POOL, model, **REFERENCES[0], index=one.index(POOL, model), top=5).table() for one in (client, on_cpu)
+    )
+    assert_near(found["score"].to_numpy(), expected["score"].to_numpy())
+
+
+def test_training_gives_the_processor_s_model(client, on_cpu, model):
+    def likelihoods(one):
+        tuned = one.train(POOL[:32], model, tuning="full", precision="float32")
+        return one.eval(QUESTIONS, tuned, precision="float32").table()["log_probabilities"].to_pylist()
+
+    assert_near(likelihoods(client), likelihoods(on_cpu))
+
+
+def test_bfloat16_is_used_only_if_it_keeps_the_ranking(client, model):
+    from scipy.stats import spearmanr
+
+    if not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("the GPU has no bfloat16")
+    chosen = client.score(POOL, REFERENCES, method="grad-sim", model=model)
+    assert any(f"Scoring in {chosen.summary['precision']}" in notice for notice in chosen.notices)
+    exact = scores(client, method="grad-sim", model=model, precision="float32")
+    assert spearmanr(chosen.table()["score"].to_numpy(), exact).statistic > 0.98
+
+
+def test_a_small_model_gets_larger_batches_than_the_default(model):
+    loaded = LanguageModel.frozen(model, None, "float32")
+    assert loaded.device.type == "cuda"
+    assert loaded.batch_tokens > batching.default_tokens(loaded.device)
+
+
+def test_a_job_goes_on_after_the_gpu_really_runs_out(client, server, tmp_path):
+    """A row keeps about 50 MB for its backward pass, so a shard's 16 do not fit in 500."""
+    wide = support.save_model(tmp_path, intermediate_size=16384)
+    rows = [{"text": f"{number} " + "the parcel is late " * 20} for number in range(16)]
+    whole = client.score(rows, REFERENCES, method="grad-dot", model=wide, precision="float32")
+    device.empty()
+    allowed = torch.cuda.memory_reserved() + 500e6
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        again = support.run_here(
+            Score(support.twin_job(Store(server._log.parent), client, whole, "short of memory"), 1)
+        )
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert any("smaller batches" in notice for notice in again.notices)
+    assert_near(support.stored_scores(again), whole.table()["score"].to_numpy())
