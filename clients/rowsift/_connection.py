@@ -16,6 +16,8 @@ import grpc
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
+from rowsift import _method_files
+from rowsift._method_files import MethodFile
 from rowsift._places import StrPath
 from rowsift._server import Server
 from rowsift._terminal import log, printable
@@ -98,8 +100,16 @@ class Connection:
             self._local = Server((), None, store, token)
         elif token and not re.fullmatch(r"[ -~]+", token):
             raise InputError("The token has a character that is not printable ASCII. Copy it again.")
-        self._addresses = dict.fromkeys(SERVICES, self._local.address) if self._local else _addresses(target or "")
-        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self._token, self._metadata = token, (("authorization", f"Bearer {token}"),) if token else ()
+        # Where each uploaded model came from, so that a saved adapter can name its base.
+        self.model_folders: dict[str, Path] = {}
+        # The source of each method's file, as it was when the local server started.
+        self._sources: dict[MethodFile, bytes] = {}
+        self._closed = False
+        self._attach(self._local.address if self._local else target or "")
+
+    def _attach(self, target: str) -> None:
+        self._addresses = dict.fromkeys(SERVICES, target) if self._local else _addresses(target)
         self._channels = {address: _open(address) for address in set(self._addresses.values())}
         self.unencrypted = sorted(one for one in self._channels if not (one.startswith(TLS_SCHEME) or is_local(one)))
         channel = {service: self._channels[address] for service, address in self._addresses.items()}
@@ -111,12 +121,33 @@ class Connection:
         self.evaluation = evaluation_pb2_grpc.EvaluationServiceStub(channel["evaluation"])
         self.variantgen = variantgen_pb2_grpc.VariantGenServiceStub(channel["variantgen"])
         self.variantqual = variantqual_pb2_grpc.VariantQualServiceStub(channel["variantqual"])
-        # Where each uploaded model came from, so that a saved adapter can name its base.
-        self.model_folders: dict[str, Path] = {}
-        self._closed = False
+
+    def method_name(self, method: str) -> str:
+        """The server's name for a method. For FILE.py:Class, new or edited, the local server is started again."""
+        if not _method_files.is_file(method):
+            return method
+        file = MethodFile.parse(method)
+        if not self._local:
+            raise InputError(
+                f"{method} is code on this machine, and a server runs no code that a request names. Leave out --target "
+                f"and unset ROWSIFT_TARGET; or start the server with {_method_files.VARIABLE}={method}, and give "
+                f"--method {file.name}."
+            )
+        sources = {one: one.read() for one in (*(old for old in self._sources if old.path.is_file()), file)}
+        if sources != self._sources and not self._closed:
+            settings = {_method_files.VARIABLE: ",".join(map(str, _method_files.configured(sources).values()))}
+            # The old one goes only once the new one is up, so that a failure leaves the client as it was.
+            started = Server((), None, self._local._store, self._token, settings)
+            self._detach()
+            self._local, self._sources = started, sources
+            self._attach(started.address)
+        return file.name
 
     def close(self) -> None:
         self._closed = True
+        self._detach()
+
+    def _detach(self) -> None:
         for channel in self._channels.values():
             channel.close()
         if self._local:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 from rowsift._places import StrPath, default_store, is_url, store_folder
@@ -38,8 +38,15 @@ def environment(store: StrPath | None, token: str | None) -> dict[str, str]:
 class Server:
     """Services in a child process, which ends with this one. `serve` makes it."""
 
-    def __init__(self, services: Sequence[str], listen: str | None, store: StrPath | None, token: str | None) -> None:
-        """With no `listen`, on a socket that only this user can open."""
+    def __init__(
+        self,
+        services: Sequence[str],
+        listen: str | None,
+        store: StrPath | None,
+        token: str | None,
+        settings: Mapping[str, str] | None = None,
+    ) -> None:
+        """With no `listen`, on a socket that only this user can open. `settings` are environment variables."""
         command(services, "")
         store = store or default_store()
         root = store_folder(store)
@@ -51,7 +58,8 @@ class Server:
             private = tempfile.mkdtemp(
                 prefix="rowsift-", dir="/tmp" if len(tempfile.gettempdir()) > _MAX_TEMP_PATH else None
             )
-            variables = environment(store if is_url(store) else root, token) | ({} if listen else _PRIVATE)
+            self._store = store if is_url(store) else root
+            variables = environment(self._store, token) | ({} if listen else _PRIVATE) | dict(settings or {})
             # In its own session, so that an interrupted notebook cell does not take the services with it.
             self._process = subprocess.Popen(
                 [*command(services, listen or f"unix:{private}/socket"), "--json", f"--private={private}"],

@@ -145,7 +145,7 @@ class Pass:
 class Method:
     """A way to score rows. A subclass is a frozen dataclass: its fields are its options, its docstring its description.
 
-    Register it under the entry-point group `rowsift.methods`.
+    Give it as `--method FILE.py:Class`, or register it under the entry-point group `rowsift.methods`.
     """
 
     needs_model: ClassVar[bool] = True

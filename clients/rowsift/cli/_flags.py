@@ -88,7 +88,12 @@ PARAMETERS = [
     ),
 ]
 SCORING = [
-    flag("method", str, "One of `rowsift methods`. [default: rep-sim with a model, bm25 without]", metavar="NAME"),
+    flag(
+        "method",
+        str,
+        "One of `rowsift methods`, or your own. [default: rep-sim with a model, bm25 without]",
+        metavar="NAME|FILE.py:Class",
+    ),
     flag("options", list[str], "A setting of the method.", "--option", metavar="KEY=VALUE"),
     *PARAMETERS,
     flag("aggregate", str, "Over the references: mean (default), max, pooled, group or matrix.", metavar="NAME"),

@@ -3,7 +3,8 @@
 import traceback
 from pathlib import Path
 
-from rowsift.errors import NoRoomError, RowsiftError, UnavailableError, _is_full_disk
+from rowsift.errors import InputError, NoRoomError, RowsiftError, UnavailableError, _is_full_disk
+from rowsift_services.runtime import sources
 from rowsift_services.runtime.logs import log, redacted
 
 # gRPC carries a status in metadata, and replaces one that is too long with an error about its size.
@@ -19,6 +20,8 @@ def explain(error: BaseException, folder: Path) -> RowsiftError:
     if not isinstance(error, RowsiftError):
         log.error("Unexpected failure", exc_info=error)
         error = _translate(error, folder)
+    elif isinstance(error, InputError) and (place := sources.plugin_place(error)):
+        error = type(error)(f"{error} (The plug-in was at {place}.)")
     message = redacted(str(error)).encode(errors="backslashreplace")
     if len(message) > _MESSAGE_BYTES:
         # The cause comes first and the remedy last, so the middle goes.
@@ -44,7 +47,9 @@ def _translate(error: BaseException, folder: Path) -> RowsiftError:
         )
     frames = traceback.extract_tb(error.__traceback__)
     place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+    what = f"Unexpected {type(error).__name__}{place}"
+    if place := sources.plugin_place(error):
+        what = f"The plug-in failed at {place} with {type(error).__name__}"
     return RowsiftError(
-        f"Unexpected {type(error).__name__}{place}: {error}. The traceback is in the server's log "
-        f"({folder / 'local.log'} in local mode)."
+        f"{what}: {error}. The traceback is in the server's log ({folder / 'local.log'} in local mode)."
     )

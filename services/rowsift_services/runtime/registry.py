@@ -1,8 +1,15 @@
-"""Finds plug-ins by their entry points. Rowsift's own methods and variant types come the same way."""
+"""Finds plug-ins by their entry points, or in the files that the server was started with.
 
+Rowsift's own methods and variant types are entry points too.
+"""
+
+import threading
+from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.metadata import entry_points
 from typing import Any, Generic, TypeVar
 
+from rowsift._method_files import MethodFile
 from rowsift.errors import InputError
 from rowsift_services.runtime import rpc, sources
 
@@ -10,19 +17,27 @@ T = TypeVar("T")
 
 
 class Registry(Generic[T]):
-    def __init__(self, group: str, noun: str, base: type[T]) -> None:
-        self._group, self._noun, self._base = group, noun, base
+    def __init__(
+        self, group: str, noun: str, base: type[T], files: Callable[[], Mapping[str, MethodFile]] = dict
+    ) -> None:
+        self._group, self._noun, self._base, self._files = group, noun, base, files
         self._loaded: dict[str, type[T]] = {}
+        self._lock = threading.RLock()
 
     def names(self) -> list[str]:
-        return sorted(entry_points(group=self._group).names)
+        return sorted({*entry_points(group=self._group).names, *self._files()})
 
     def load(self, name: str) -> type[T]:
         if name not in self._loaded:
-            self._loaded[name] = self._import(name)
+            # A file that two requests ran at once could leave one version's code with the other's digest.
+            with self._lock:
+                self._loaded[name] = self._import(name)
         return self._loaded[name]
 
-    def _import(self, name: str) -> type[T]:
+    def _find(self, name: str) -> tuple[str, Callable[[], object]]:
+        """Where a plug-in is, and what loads it."""
+        if file := self._files().get(name):
+            return str(file), partial(_from_file, file)
         points = {point.value: point for point in entry_points(group=self._group, name=name)}
         if not points:
             known = self.names()
@@ -32,19 +47,35 @@ class Registry(Generic[T]):
         if len(points) > 1:
             raise InputError(f"The {self._noun} {name!r} is installed twice, as {' and '.join(points)}. Uninstall one.")
         (point,) = points.values()
+        sources.add_plugin(point.module)
+        return point.value, point.load
+
+    def _import(self, name: str) -> type[T]:
+        origin, load = self._find(name)
         try:
-            kind = point.load()
-        except Exception as error:
+            kind = load()
+        # A file that is also a script may parse its arguments, and exit.
+        except (Exception, SystemExit) as error:
+            place = sources.plugin_place(error)
+            what = error.msg if isinstance(error, SyntaxError) else error
             raise InputError(
-                f"The plug-in {name!r} ({point.value}) does not load: {error!r}. Mend or remove it."
+                f"The plug-in {name!r} does not load, {f'at {place}' if place else f'from {origin}'}: "
+                f"{type(error).__name__}: {what}. Mend or remove it."
             ) from error
         if not (isinstance(kind, type) and issubclass(kind, self._base)):
             raise InputError(
-                f"The plug-in {name!r} ({point.value}) is not a subclass of {self._base.__name__}. Mend or remove it."
+                f"The plug-in {name!r} ({origin}) is not a subclass of {self._base.__name__}. Mend or remove it."
             )
         # The source is read as it is imported, so that a later edit cannot lend its digest to the old code.
         version(kind)
         return kind
+
+
+def _from_file(file: MethodFile) -> object:
+    defined = vars(sources.run_file(file))
+    if file.attribute not in defined:
+        raise NameError(f"the file defines no {file.attribute}")
+    return defined[file.attribute]
 
 
 def version(kind: Any) -> str:

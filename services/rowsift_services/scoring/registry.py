@@ -1,15 +1,16 @@
-"""Finds methods by their entry points, and checks their options."""
+"""Finds methods by their entry points or files, and checks their options."""
 
 import dataclasses
 import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from rowsift import _method_files
 from rowsift.errors import InputError
 from rowsift_services.plugins import Method
 from rowsift_services.runtime import registry, rpc
 
-_METHODS = registry.Registry("rowsift.methods", "method", Method)
+_METHODS = registry.Registry("rowsift.methods", "method", Method, _method_files.configured)
 names, load, version = _METHODS.names, _METHODS.load, registry.version
 
 

@@ -121,5 +121,7 @@ def _describe(name: str) -> pb.Method:
 
 
 def mount(server: grpc.Server, runner: Runner) -> list[str]:
+    # A mistake in the list of method files stops the server now, and not each request later.
+    registry.names()
     scoring_pb2_grpc.add_ScoringServiceServicer_to_server(Scoring(runner), server)
     return ["rowsift.v1.ScoringService"]

@@ -1,0 +1,58 @@
+"""Methods that are given as FILE.py:Class. A server is told of them when it starts, and never by a request."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rowsift._places import expanded
+from rowsift.errors import InputError, NotFoundError
+
+VARIABLE = "ROWSIFT_METHOD_FILES"
+
+
+@dataclass(frozen=True)
+class MethodFile:
+    path: Path
+    attribute: str
+
+    @classmethod
+    def parse(cls, text: str) -> "MethodFile":
+        if not (found := re.fullmatch(r"(.+\.py):(\w+)", text)):
+            raise InputError(f"{text!r} does not name a class in a file. Write FILE.py:Class.")
+        return cls(expanded(found[1]).absolute(), found[2])
+
+    @property
+    def name(self) -> str:
+        """What requests and results call it, which holds no path."""
+        return f"{self.path.stem}:{self.attribute}"
+
+    def read(self) -> bytes:
+        try:
+            return self.path.read_bytes()
+        except OSError as error:
+            kind = NotFoundError if isinstance(error, FileNotFoundError) else InputError
+            raise kind(f"Cannot read the method's file {self.path}: {error.strerror}. Check the path.") from None
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.attribute}"
+
+
+def is_file(method: str) -> bool:
+    return bool(re.search(r"\.py(:|$)", method))
+
+
+def configured(more: Iterable[MethodFile] = ()) -> dict[str, MethodFile]:
+    """Those in the setting, and some more, by name."""
+    # A comma ends an entry only after its class, since a folder's name may have one too.
+    entries = re.findall(r"(.+?\.py:\w+|.+)(?:,\s*|$)", os.environ.get(VARIABLE, "").strip())
+    try:
+        files = [*map(MethodFile.parse, entries), *more]
+    except InputError as error:
+        raise InputError(f"In {VARIABLE}, {error}") from None
+    named: dict[str, MethodFile] = {}
+    for one in files:
+        if (first := named.setdefault(one.name, one)).path.resolve() != one.path.resolve():
+            raise InputError(f"{first} and {one} would both be called {one.name}. Rename one of the files.")
+    return named
