@@ -154,6 +154,7 @@ class Steps:
         return model
 
     def method(self, name: str) -> scoring_pb2.Method | None:
+        name = self._to.method_name(name)
         listed = self._to.call(self._to.scoring.ListMethods, scoring_pb2.ListMethodsRequest()).methods
         return next((one for one in listed if one.name == name), None)
 
