@@ -1,7 +1,7 @@
 """Scores a pool, after whatever the method needs first: its own model, a warm-up, or a regressor."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rowsift._artifact import Artifact
@@ -30,9 +30,10 @@ class Plan:
 
 class Scoring:
     def __init__(self, steps: Steps, plan: Plan) -> None:
-        self._steps, self._plan = steps, plan
         # An unknown method is left for the service to refuse.
         self._method = steps.method(plan.method) or scoring_pb2.Method(needs_model=plan.method == "auto")
+        # The server knows FILE.py:Class by another name.
+        self._steps, self._plan = steps, replace(plan, method=self._method.name or plan.method)
         self._options = dict(plan.options or {})
         self._settings = from_struct(self._method.options) | self._options
         self._models = self._read_models()

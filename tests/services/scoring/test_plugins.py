@@ -1,6 +1,7 @@
 """Methods that are installed as packages of their own."""
 
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 import rowsift
-from rowsift.errors import InputError
+from rowsift.errors import InputError, RowsiftError
 from rowsift_services.modeling.encoding import Encoder, Vocabulary
 from rowsift_services.modeling.model import LanguageModel
 from rowsift_services.modeling.settings import Encoding
@@ -27,7 +28,7 @@ def site(tmp_path, monkeypatch):
     source = shutil.copytree(support.ROOT / "examples/plugin", tmp_path / "plugin")
     install = ["install", "-q", "--no-index", "--no-build-isolation", "--target", tmp_path / "site", source]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep if os.getenv("PYTHONPATH") else None)
     monkeypatch.setenv("ROWSIFT_STORE", str(tmp_path / "store"))
     return tmp_path / "site"
 
@@ -43,9 +44,12 @@ def test_the_example_scores_in_two_passes_and_an_edit_recomputes_it(site):
     assert [one["score"] for one in scores] == pytest.approx(expected)
 
     file = site / "rowsift_rare_words.py"
-    file.write_text(file.read_text().replace("return self.matches(shard) @", "return 2 * self.matches(shard) @"))
+    edited = file.read_text().replace("return self.matches(shard) @", "return 2 * self.matches(shard) @")
+    file.write_text(edited.replace(">= self.min_length", ">= (self.min_length or int('no words'))"))
     with rowsift.connect() as client:
         scores = client.score(POOL, REFERENCES, method="rare-words", options={"min_length": 4}).records()
+        with pytest.raises(RowsiftError, match=r"rowsift_rare_words\.py:\d+ with ValueError: .*no words"):
+            client.score(POOL, REFERENCES, method="rare-words", options={"min_length": 0})
     assert [one["score"] / 2 for one in scores] == pytest.approx(expected)
 
 
@@ -54,7 +58,7 @@ def test_a_broken_plug_in_is_named_and_harms_no_other(site):
     with rowsift.connect() as client:
         assert [one["name"] for one in client.methods() if one["error"]] == ["rare-words"]
         assert client.score(POOL, REFERENCES, method="bm25").summary["rows"] == len(POOL)
-        with pytest.raises(InputError, match="missing_library"):
+        with pytest.raises(InputError, match=r"rowsift_rare_words\.py:1: .*missing_library"):
             client.score(POOL, REFERENCES, method="rare-words")
 
 
