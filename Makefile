@@ -18,8 +18,9 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[services,dev]'
 	touch $@
 
-# Kubernetes, MinIO, nginx and grpcurl. Tests that lack one of them are skipped.
+# Kubernetes, MinIO, nginx, grpcurl and Chromium. Tests that lack one of them are skipped.
 tools: $(TOOLS)/bin/nginx
+	scripts/test-browser
 
 $(TOOLS)/bin/nginx: | $(VENV)/installed
 	scripts/test-tools $(TOOLS)

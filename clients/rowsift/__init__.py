@@ -8,11 +8,19 @@ from rowsift import errors
 if TYPE_CHECKING:
     from rowsift._artifact import Artifact
     from rowsift._client import Client, connect
+    from rowsift._leaderboard import leaderboard
     from rowsift._server import Server, serve
 
-__all__ = ["Artifact", "Client", "Server", "connect", "errors", "serve"]
+__all__ = ["Artifact", "Client", "Server", "connect", "errors", "leaderboard", "serve"]
 
-_HOMES = {"Artifact": "_artifact", "Client": "_client", "connect": "_client", "Server": "_server", "serve": "_server"}
+_HOMES = {
+    "Artifact": "_artifact",
+    "Client": "_client",
+    "connect": "_client",
+    "Server": "_server",
+    "leaderboard": "_leaderboard",
+    "serve": "_server",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -16,7 +16,13 @@ class _Notices(logging.Handler):
 
 
 def main() -> None:
-    from rowsift.cli import _commands, _store_commands, _trace_commands, _variant_commands  # noqa: F401 - each adds its commands
+    from rowsift.cli import (  # noqa: F401 - each adds its commands
+        _commands,
+        _leaderboard_commands,
+        _store_commands,
+        _trace_commands,
+        _variant_commands,
+    )
     from rowsift.cli._app import app
 
     # gRPC's own log lines would repeat, in its words, what the one message says.

@@ -1,0 +1,56 @@
+"""`leaderboard`."""
+
+from typing import Annotated, Any
+
+import typer
+from typer import Argument
+
+import rowsift
+from rowsift._terminal import printable
+from rowsift.cli import _flags as flags
+from rowsift.cli import _views as views
+from rowsift.cli._app import app
+from rowsift.cli._flags import flag, taking
+
+_FLAGS = [
+    flag("output", str, "The folder to write. [default: rowsift-leaderboard]", "-o", "--output", metavar="DIR"),
+    flag("submission", str, "Also write this method's results in DATE-LM's format.", metavar="METHOD"),
+    flag("method_type", str, "For a submission: DATE-LM's category, such as Gradient or Lexical.", metavar="NAME"),
+    flag("model_size", str, "For a submission: such as 1B.", metavar="SIZE"),
+    flag("link", str, "For a submission: your paper, code or contact.", metavar="URL"),
+]
+
+
+@app.command()
+@taking(_FLAGS, flags.JSON)
+def leaderboard(
+    results: Annotated[
+        list[str] | None,
+        Argument(metavar="[RESULTS]...", help="Folders or files from `rowsift bench`. [default: rowsift-bench]"),
+    ] = None,
+    **given: Any,
+) -> None:
+    """Rank the results of bench on one web page, beside the paper's."""
+    as_json = given.pop("as_json")
+    made = rowsift.leaderboard(*results or (), **given)
+    typer.echo(views.as_json(made) if as_json else printable(_leaders(made)))
+
+
+def _leaders(made: views.Result) -> str:
+    rows = [
+        (
+            table["task"],
+            table["setting"],
+            f"{table['model'] or 'none'}{', tuned' * table['tuned']}",
+            table["rows"][0]["name"],
+            f"{table['rows'][0]['metrics'][table['headline']]:.3f}",
+            ", ".join(
+                row["name"] + " (unknown)" * (row["verdict"] == "noise unknown")
+                for row in table["rows"]
+                if row["verdict"] not in ("leader", "behind")
+            ),
+        )
+        for table in made["tables"]
+    ]
+    leaders = [views.table(("task", "setting", "model", "leader", "value", "within noise"), *rows), ""] if rows else []
+    return "\n".join([*leaders, f"Page: {made['page']}", *(f"Submission: {one}" for one in made["submissions"])])
