@@ -1,12 +1,19 @@
 """Methods that are given as FILE.py:Class."""
 
 import os
+import re
+import runpy
 
+import numpy as np
 import pytest
 
 import rowsift
 from rowsift import _method_files
 from rowsift.errors import InputError, NotFoundError, RowsiftError
+from rowsift_services.modeling.encoding import Encoder, Vocabulary
+from rowsift_services.modeling.model import LanguageModel
+from rowsift_services.modeling.settings import Encoding
+from rowsift_services.scoring.shards import Sweep
 from tests import support
 
 POOL = [{"text": "a" * length} for length in (3, 1, 2)]
@@ -118,3 +125,25 @@ def test_a_mistake_in_the_setting_is_named(monkeypatch):
     monkeypatch.setenv("ROWSIFT_METHOD_FILES", "a.py:A, b.py")
     with pytest.raises(InputError, match=r"In ROWSIFT_METHOD_FILES, 'b\.py' does not name a class"):
         _method_files.configured()
+
+
+def test_the_method_in_the_docs_computes_what_it_says(tmp_path, model):
+    import torch
+
+    source = re.findall(r"```python\n(.*?)```", (support.ROOT / "docs/plugins.md").read_text(), re.DOTALL)[0]
+    (tmp_path / "centred.py").write_text(source)
+    method = runpy.run_path(tmp_path / "centred.py")["Centred"]()
+    pool, references = support.pairs(6), support.pairs(2, seed=1)
+    loaded, plain = LanguageModel.frozen(model, None, "float64"), support.load_plainly(model)
+    sweep = Sweep(method, support.entries(references), Encoder(Vocabulary(model), Encoding()), lambda: loaded)
+
+    def state(row):
+        states = plain.model(torch.tensor([support.pair_tokens(row)[0]])).last_hidden_state[0].detach().numpy()
+        return np.average(states, 0, weights=np.arange(len(states)) + 1)
+
+    states = np.array([state(row) for row in pool + references])
+    states -= states[:6].mean(0)
+    states /= np.linalg.norm(states, axis=1, keepdims=True)
+    np.testing.assert_allclose(
+        np.ravel(sweep.score(support.entries(pool))), (states[:6] @ states[6:].T).mean(1), atol=1e-6
+    )
