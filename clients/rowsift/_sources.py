@@ -56,6 +56,20 @@ def data_files(path: Path) -> dict[str, Path]:
     return {escaped(name.as_posix()): path / name for name in names}
 
 
+def score_files(path: Path) -> dict[str, Path]:
+    """A file; or DATE-LM's numbered shard folders, each with metrics.npy or a saved data set, in their order."""
+    if not path.is_dir():
+        return data_files(path)
+    shards = sorted((one for one in path.iterdir() if one.name.isdecimal()), key=lambda one: int(one.name))
+    parts = [sorted(shard.glob("metrics.npy")) or sorted(shard.glob("data-*.arrow")) for shard in shards]
+    if not parts or not all(parts):
+        raise NotFoundError(
+            f"There is no file of scores at {str(path)!r}. Give a file, or a folder of numbered folders that each "
+            "hold metrics.npy or a saved data set."
+        )
+    return {file.relative_to(path).as_posix(): file for files in parts for file in files}
+
+
 def model_files(folder: Path) -> dict[str, Path]:
     if not folder.is_dir():
         raise InputError(f"{folder} is a file. Give the model's folder, as save_pretrained wrote it.")

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from rowsift import _sources, _terminal
+from rowsift import _converters, _sources, _terminal
 from rowsift._artifact import Artifact, check_base
 from rowsift._connection import Connection
 from rowsift._places import StrPath
@@ -123,10 +123,14 @@ class Steps:
     def scores(self, source: Any) -> Artifact:
         if found := self._existing(source, "scores"):
             return found
-        if isinstance(source, str | os.PathLike) and not ((path := _sources.as_path(source)) and not path.is_dir()):
+        if path := _sources.as_path(source):
+            with _converters.without_pickles(_sources.score_files(path)) as plain:
+                files = self._upload(plain)
+        elif isinstance(source, str | os.PathLike):
             raise NotFoundError(f"There is no file of scores at {str(source)!r}. Check the path.")
-        (file,) = self._upload_rows(source, "scores")
-        request = artifacts_pb2.ImportScoresRequest(spec=artifacts_pb2.ImportScoresSpec(file=file))
+        else:
+            files = self._upload_rows(source, "scores")
+        request = artifacts_pb2.ImportScoresRequest(spec=artifacts_pb2.ImportScoresSpec(files=files))
         return self._run("Reading the scores", self._to.artifacts.ImportScores, request)
 
     def model(self, source: Any, *, with_training: bool = False) -> Artifact:

@@ -392,23 +392,25 @@ Global___ImportDatasetResponse: _TypeAlias = ImportDatasetResponse  # noqa: Y015
 
 @_typing.final
 class ImportScoresSpec(_message.Message):
-    """A file of scores."""
+    """Scores from any tool."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    FILE_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def file(self) -> Global___File:
-        """One record for each pool row, with "score" and optionally "row", "skipped" and "row_hash"."""
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]:
+        """Consecutive parts of the pool. A file has one record for each row, with "score" and optionally "row", "skipped" and
+        "row_hash". Or it is a bare array, as JSON or .npy: a number for each row, or one such list for each reference.
+        """
 
     def __init__(
         self,
         *,
-        file: Global___File | None = ...,
+        files: _abc.Iterable[Global___File] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["file", b"file"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -55,6 +55,16 @@ class EvaluationServiceStub(object):
                 request_serializer=rowsift_dot_v1_dot_evaluation__pb2.MeasureRobustnessRequest.SerializeToString,
                 response_deserializer=rowsift_dot_v1_dot_evaluation__pb2.MeasureRobustnessResponse.FromString,
                 _registered_method=True)
+        self.GradeScores = channel.unary_unary(
+                '/rowsift.v1.EvaluationService/GradeScores',
+                request_serializer=rowsift_dot_v1_dot_evaluation__pb2.GradeScoresRequest.SerializeToString,
+                response_deserializer=rowsift_dot_v1_dot_evaluation__pb2.GradeScoresResponse.FromString,
+                _registered_method=True)
+        self.CompareRuns = channel.unary_unary(
+                '/rowsift.v1.EvaluationService/CompareRuns',
+                request_serializer=rowsift_dot_v1_dot_evaluation__pb2.CompareRunsRequest.SerializeToString,
+                response_deserializer=rowsift_dot_v1_dot_evaluation__pb2.CompareRunsResponse.FromString,
+                _registered_method=True)
 
 
 class EvaluationServiceServicer(object):
@@ -94,6 +104,24 @@ class EvaluationServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GradeScores(self, request, context):
+        """Starts a job that makes a "comparison" artifact from scores and what is known about the rows. Its summary has
+        "headline", the name of the first metric, and "results". Each result has "metrics", their 95% "intervals",
+        "replicates" of the headline on 1,000 resamples that all scores share, and "versus_best", a paired difference.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CompareRuns(self, request, context):
+        """Starts a job that makes such a "comparison" of runs that were each measured on several benchmarks. The headline is
+        their "mean", and each result also has "versus_controls". Intervals cover both the choice of test items and the
+        spread between the controls.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_EvaluationServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -116,6 +144,16 @@ def add_EvaluationServiceServicer_to_server(servicer, server):
                     servicer.MeasureRobustness,
                     request_deserializer=rowsift_dot_v1_dot_evaluation__pb2.MeasureRobustnessRequest.FromString,
                     response_serializer=rowsift_dot_v1_dot_evaluation__pb2.MeasureRobustnessResponse.SerializeToString,
+            ),
+            'GradeScores': grpc.unary_unary_rpc_method_handler(
+                    servicer.GradeScores,
+                    request_deserializer=rowsift_dot_v1_dot_evaluation__pb2.GradeScoresRequest.FromString,
+                    response_serializer=rowsift_dot_v1_dot_evaluation__pb2.GradeScoresResponse.SerializeToString,
+            ),
+            'CompareRuns': grpc.unary_unary_rpc_method_handler(
+                    servicer.CompareRuns,
+                    request_deserializer=rowsift_dot_v1_dot_evaluation__pb2.CompareRunsRequest.FromString,
+                    response_serializer=rowsift_dot_v1_dot_evaluation__pb2.CompareRunsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -227,6 +265,60 @@ class EvaluationService(object):
             '/rowsift.v1.EvaluationService/MeasureRobustness',
             rowsift_dot_v1_dot_evaluation__pb2.MeasureRobustnessRequest.SerializeToString,
             rowsift_dot_v1_dot_evaluation__pb2.MeasureRobustnessResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GradeScores(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rowsift.v1.EvaluationService/GradeScores',
+            rowsift_dot_v1_dot_evaluation__pb2.GradeScoresRequest.SerializeToString,
+            rowsift_dot_v1_dot_evaluation__pb2.GradeScoresResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CompareRuns(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rowsift.v1.EvaluationService/CompareRuns',
+            rowsift_dot_v1_dot_evaluation__pb2.CompareRunsRequest.SerializeToString,
+            rowsift_dot_v1_dot_evaluation__pb2.CompareRunsResponse.FromString,
             options,
             channel_credentials,
             insecure,

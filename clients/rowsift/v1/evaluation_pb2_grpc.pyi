@@ -50,6 +50,16 @@ class EvaluationServiceStub:
     OA, ARA, RLA, CRA and strict, by type, with intervals clustered by original, and for two variant sets their
     agreement on the ranking of models. "pairs.parquet" has one record for each model and variant.
     """
+    GradeScores: _grpc.UnaryUnaryMultiCallable[_evaluation_pb2.GradeScoresRequest, _evaluation_pb2.GradeScoresResponse]
+    """Starts a job that makes a "comparison" artifact from scores and what is known about the rows. Its summary has
+    "headline", the name of the first metric, and "results". Each result has "metrics", their 95% "intervals",
+    "replicates" of the headline on 1,000 resamples that all scores share, and "versus_best", a paired difference.
+    """
+    CompareRuns: _grpc.UnaryUnaryMultiCallable[_evaluation_pb2.CompareRunsRequest, _evaluation_pb2.CompareRunsResponse]
+    """Starts a job that makes such a "comparison" of runs that were each measured on several benchmarks. The headline is
+    their "mean", and each result also has "versus_controls". Intervals cover both the choice of test items and the
+    spread between the controls.
+    """
 
 @_typing.type_check_only
 class EvaluationServiceAsyncStub(EvaluationServiceStub):
@@ -72,6 +82,16 @@ class EvaluationServiceAsyncStub(EvaluationServiceStub):
     """Starts a job that makes a "robustness" artifact from results on originals and on their variants. Its summary has
     OA, ARA, RLA, CRA and strict, by type, with intervals clustered by original, and for two variant sets their
     agreement on the ranking of models. "pairs.parquet" has one record for each model and variant.
+    """
+    GradeScores: _aio.UnaryUnaryMultiCallable[_evaluation_pb2.GradeScoresRequest, _evaluation_pb2.GradeScoresResponse]  # type: ignore[assignment]
+    """Starts a job that makes a "comparison" artifact from scores and what is known about the rows. Its summary has
+    "headline", the name of the first metric, and "results". Each result has "metrics", their 95% "intervals",
+    "replicates" of the headline on 1,000 resamples that all scores share, and "versus_best", a paired difference.
+    """
+    CompareRuns: _aio.UnaryUnaryMultiCallable[_evaluation_pb2.CompareRunsRequest, _evaluation_pb2.CompareRunsResponse]  # type: ignore[assignment]
+    """Starts a job that makes such a "comparison" of runs that were each measured on several benchmarks. The headline is
+    their "mean", and each result also has "versus_controls". Intervals cover both the choice of test items and the
+    spread between the controls.
     """
 
 class EvaluationServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -116,6 +136,28 @@ class EvaluationServiceServicer(metaclass=_abc_1.ABCMeta):
         """Starts a job that makes a "robustness" artifact from results on originals and on their variants. Its summary has
         OA, ARA, RLA, CRA and strict, by type, with intervals clustered by original, and for two variant sets their
         agreement on the ranking of models. "pairs.parquet" has one record for each model and variant.
+        """
+
+    @_abc_1.abstractmethod
+    def GradeScores(
+        self,
+        request: _evaluation_pb2.GradeScoresRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_evaluation_pb2.GradeScoresResponse, _abc.Awaitable[_evaluation_pb2.GradeScoresResponse]]:
+        """Starts a job that makes a "comparison" artifact from scores and what is known about the rows. Its summary has
+        "headline", the name of the first metric, and "results". Each result has "metrics", their 95% "intervals",
+        "replicates" of the headline on 1,000 resamples that all scores share, and "versus_best", a paired difference.
+        """
+
+    @_abc_1.abstractmethod
+    def CompareRuns(
+        self,
+        request: _evaluation_pb2.CompareRunsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_evaluation_pb2.CompareRunsResponse, _abc.Awaitable[_evaluation_pb2.CompareRunsResponse]]:
+        """Starts a job that makes such a "comparison" of runs that were each measured on several benchmarks. The headline is
+        their "mean", and each result also has "versus_controls". Intervals cover both the choice of test items and the
+        spread between the controls.
         """
 
 def add_EvaluationServiceServicer_to_server(servicer: EvaluationServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

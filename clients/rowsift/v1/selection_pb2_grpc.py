@@ -45,6 +45,11 @@ class SelectionServiceStub(object):
                 request_serializer=rowsift_dot_v1_dot_selection__pb2.ScreenRequest.SerializeToString,
                 response_deserializer=rowsift_dot_v1_dot_selection__pb2.ScreenResponse.FromString,
                 _registered_method=True)
+        self.Pack = channel.unary_unary(
+                '/rowsift.v1.SelectionService/Pack',
+                request_serializer=rowsift_dot_v1_dot_selection__pb2.PackRequest.SerializeToString,
+                response_deserializer=rowsift_dot_v1_dot_selection__pb2.PackResponse.FromString,
+                _registered_method=True)
         self.SplitVariants = channel.unary_unary(
                 '/rowsift.v1.SelectionService/SplitVariants',
                 request_serializer=rowsift_dot_v1_dot_selection__pb2.SplitVariantsRequest.SerializeToString,
@@ -73,6 +78,14 @@ class SelectionServiceServicer(object):
     def Screen(self, request, context):
         """Starts a job that copies a dataset, marking as skipped the rows that leak a test item and those that a model
         cannot learn from. Every row keeps its position, so scores of the original fit the copy.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pack(self, request, context):
+        """Starts a job that makes a "dataset" of token ids: the rows end to end, cut into blocks of one length, as in
+        pre-training. Every token is a target, and a block keeps its text for the methods that read words.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -107,6 +120,11 @@ def add_SelectionServiceServicer_to_server(servicer, server):
                     servicer.Screen,
                     request_deserializer=rowsift_dot_v1_dot_selection__pb2.ScreenRequest.FromString,
                     response_serializer=rowsift_dot_v1_dot_selection__pb2.ScreenResponse.SerializeToString,
+            ),
+            'Pack': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pack,
+                    request_deserializer=rowsift_dot_v1_dot_selection__pb2.PackRequest.FromString,
+                    response_serializer=rowsift_dot_v1_dot_selection__pb2.PackResponse.SerializeToString,
             ),
             'SplitVariants': grpc.unary_unary_rpc_method_handler(
                     servicer.SplitVariants,
@@ -174,6 +192,33 @@ class SelectionService(object):
             '/rowsift.v1.SelectionService/Screen',
             rowsift_dot_v1_dot_selection__pb2.ScreenRequest.SerializeToString,
             rowsift_dot_v1_dot_selection__pb2.ScreenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pack(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rowsift.v1.SelectionService/Pack',
+            rowsift_dot_v1_dot_selection__pb2.PackRequest.SerializeToString,
+            rowsift_dot_v1_dot_selection__pb2.PackResponse.FromString,
             options,
             channel_credentials,
             insecure,

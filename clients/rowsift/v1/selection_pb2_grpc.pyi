@@ -42,6 +42,10 @@ class SelectionServiceStub:
     """Starts a job that copies a dataset, marking as skipped the rows that leak a test item and those that a model
     cannot learn from. Every row keeps its position, so scores of the original fit the copy.
     """
+    Pack: _grpc.UnaryUnaryMultiCallable[_selection_pb2.PackRequest, _selection_pb2.PackResponse]
+    """Starts a job that makes a "dataset" of token ids: the rows end to end, cut into blocks of one length, as in
+    pre-training. Every token is a target, and a block keeps its text for the methods that read words.
+    """
     SplitVariants: _grpc.UnaryUnaryMultiCallable[_selection_pb2.SplitVariantsRequest, _selection_pb2.SplitVariantsResponse]
     """Starts a job that makes a "dataset" of one side of a split of variants. An original's text alone decides the
     side, so a question and all its variants stay together, in this file and in any other.
@@ -65,6 +69,10 @@ class SelectionServiceAsyncStub(SelectionServiceStub):
     Screen: _aio.UnaryUnaryMultiCallable[_selection_pb2.ScreenRequest, _selection_pb2.ScreenResponse]  # type: ignore[assignment]
     """Starts a job that copies a dataset, marking as skipped the rows that leak a test item and those that a model
     cannot learn from. Every row keeps its position, so scores of the original fit the copy.
+    """
+    Pack: _aio.UnaryUnaryMultiCallable[_selection_pb2.PackRequest, _selection_pb2.PackResponse]  # type: ignore[assignment]
+    """Starts a job that makes a "dataset" of token ids: the rows end to end, cut into blocks of one length, as in
+    pre-training. Every token is a target, and a block keeps its text for the methods that read words.
     """
     SplitVariants: _aio.UnaryUnaryMultiCallable[_selection_pb2.SplitVariantsRequest, _selection_pb2.SplitVariantsResponse]  # type: ignore[assignment]
     """Starts a job that makes a "dataset" of one side of a split of variants. An original's text alone decides the
@@ -98,6 +106,16 @@ class SelectionServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_selection_pb2.ScreenResponse, _abc.Awaitable[_selection_pb2.ScreenResponse]]:
         """Starts a job that copies a dataset, marking as skipped the rows that leak a test item and those that a model
         cannot learn from. Every row keeps its position, so scores of the original fit the copy.
+        """
+
+    @_abc_1.abstractmethod
+    def Pack(
+        self,
+        request: _selection_pb2.PackRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_selection_pb2.PackResponse, _abc.Awaitable[_selection_pb2.PackResponse]]:
+        """Starts a job that makes a "dataset" of token ids: the rows end to end, cut into blocks of one length, as in
+        pre-training. Every token is a target, and a block keeps its text for the methods that read words.
         """
 
     @_abc_1.abstractmethod

@@ -32,6 +32,7 @@ class TrainSpec(_message.Message):
     ENCODING_FIELD_NUMBER: _builtins.int
     UNTIL_EPOCH_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
+    KEEP_MOMENTS_FIELD_NUMBER: _builtins.int
     data: _builtins.str
     """The id of the dataset to train on."""
     model: _builtins.str
@@ -42,6 +43,8 @@ class TrainSpec(_message.Message):
     """Ends the run after this epoch of its schedule, so that the result is a checkpoint. Default: the last."""
     resume: _builtins.str
     """The id of such a checkpoint, with an otherwise equal spec, to go on from. The result is the same without it."""
+    keep_moments: _builtins.bool
+    """Adam starts from the moments in the model's "optimizer/" files, and not from none. Default: false."""
     @_builtins.property
     def settings(self) -> Global___TrainSettings:
         """How to train."""
@@ -60,17 +63,22 @@ class TrainSpec(_message.Message):
         encoding: _common_pb2.Encoding | None = ...,
         until_epoch: _builtins.int | None = ...,
         resume: _builtins.str | None = ...,
+        keep_moments: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_precision", b"_precision", "_resume", b"_resume", "_until_epoch", b"_until_epoch", "encoding", b"encoding", "precision", b"precision", "resume", b"resume", "settings", b"settings", "until_epoch", b"until_epoch"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_keep_moments", b"_keep_moments", "_precision", b"_precision", "_resume", b"_resume", "_until_epoch", b"_until_epoch", "encoding", b"encoding", "keep_moments", b"keep_moments", "precision", b"precision", "resume", b"resume", "settings", b"settings", "until_epoch", b"until_epoch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_precision", b"_precision", "_resume", b"_resume", "_until_epoch", b"_until_epoch", "data", b"data", "encoding", b"encoding", "model", b"model", "precision", b"precision", "resume", b"resume", "settings", b"settings", "until_epoch", b"until_epoch"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep_moments", b"_keep_moments", "_precision", b"_precision", "_resume", b"_resume", "_until_epoch", b"_until_epoch", "data", b"data", "encoding", b"encoding", "keep_moments", b"keep_moments", "model", b"model", "precision", b"precision", "resume", b"resume", "settings", b"settings", "until_epoch", b"until_epoch"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__keep_moments: _TypeAlias = _typing.Literal["keep_moments"]  # noqa: Y015
+    _WhichOneofArgType__keep_moments: _TypeAlias = _typing.Literal["_keep_moments", b"_keep_moments"]  # noqa: Y015
     _WhichOneofReturnType__precision: _TypeAlias = _typing.Literal["precision"]  # noqa: Y015
     _WhichOneofArgType__precision: _TypeAlias = _typing.Literal["_precision", b"_precision"]  # noqa: Y015
     _WhichOneofReturnType__resume: _TypeAlias = _typing.Literal["resume"]  # noqa: Y015
     _WhichOneofArgType__resume: _TypeAlias = _typing.Literal["_resume", b"_resume"]  # noqa: Y015
     _WhichOneofReturnType__until_epoch: _TypeAlias = _typing.Literal["until_epoch"]  # noqa: Y015
     _WhichOneofArgType__until_epoch: _TypeAlias = _typing.Literal["_until_epoch", b"_until_epoch"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__keep_moments) -> _WhichOneofReturnType__keep_moments | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__precision) -> _WhichOneofReturnType__precision | None: ...
     @_typing.overload

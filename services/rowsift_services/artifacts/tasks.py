@@ -1,12 +1,15 @@
 """The jobs that turn uploads and hub ids into artifacts."""
 
 import json
+import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
 import pyarrow.parquet as pq
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
+from safetensors import SafetensorError, safe_open
 
 from rowsift.errors import InputError, NotFoundError
 from rowsift_services.artifacts import hub
@@ -90,7 +93,7 @@ class ImportDataset(Task[DatasetSpec]):
 
 
 class ScoresSpec(Spec):
-    file: File
+    files: list[File] = Field(min_length=1)
 
 
 class ImportScores(Task[ScoresSpec]):
@@ -98,9 +101,9 @@ class ImportScores(Task[ScoresSpec]):
     spec_type = ScoresSpec
 
     def finish(self) -> str:
-        source = Source(self.spec.file.name, self.store.blob_path(self.spec.file.digest))
-        unpacking.check([source])
-        table = read_scores(source)
+        sources = [Source(file.name, self.store.blob_path(file.digest)) for file in self.spec.files]
+        unpacking.check(sources)
+        table = read_scores(sources)
         pq.write_table(table, self.scratch / tables.SCORES, row_group_size=64 * tables.GROUP_ROWS)
         return self.publish("scores", {"rows": len(table), "skipped": table["score"].null_count})
 
@@ -135,6 +138,8 @@ class ImportModel(Task[ModelSpec]):
                 summary["base"] = {"artifact": self.spec.base}
         elif "config.json" not in paths:
             raise InputError(f"{name} has no config.json. Give the folder that save_pretrained wrote.")
+        else:
+            summary["parameters"] = _count_weights(path for file, path in paths.items() if re.fullmatch(weights, file))
         return self.publish("model", summary, {file.name: file.digest for file in self.spec.files})
 
     def _pinned_base(self, config: Path) -> dict[str, str]:
@@ -150,3 +155,16 @@ class ImportModel(Task[ModelSpec]):
                 f"The adapter's base model, {repo!r}, is neither a folder nor on the hub. Correct "
                 "base_model_name_or_path in its adapter_config.json."
             ) from None
+
+
+def _count_weights(files: Iterable[Path]) -> int | None:
+    """From the files' headers. A damaged file is named when the model is loaded."""
+    shapes = []
+    try:
+        for path in files:
+            with safe_open(path, "numpy") as file:
+                shapes += [tensor.get_shape() for tensor in map(file.get_slice, file.keys())]
+    except SafetensorError:
+        return None
+    # Older checkpoints also hold each layer's causal mask, which has four axes.
+    return sum(math.prod(shape) for shape in shapes if len(shape) < 4)

@@ -83,10 +83,8 @@ class Tokens:
     ids: list[int]
     targets: list[bool]
     tokenizer: str | None = None
-
-    @property
-    def text(self) -> str:
-        return ""
+    # What the ids spell, for a block that Rowsift packed.
+    text: str = ""
 
 
 Row = Text | Conversation | Question | Tokens

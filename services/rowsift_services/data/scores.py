@@ -1,18 +1,21 @@
-"""Reads a file of scores that any tool wrote."""
+"""Reads scores: files that any tool wrote, and stored ones."""
 
 import json
 import math
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from rowsift.errors import InputError
-from rowsift_services.data import tables
+from rowsift_services.data import arrays, tables
 from rowsift_services.data.fields import is_blank
 from rowsift_services.data.formats import Record, Source
 
@@ -21,23 +24,39 @@ def _has_score(columns: Collection[str]) -> bool:
     return any(name.strip().lower() == "score" for name in columns)
 
 
-def read_scores(source: Source) -> pa.Table:
+def _records(source: Source) -> Iterator[Record]:
+    array = arrays.read(source)
+    if array is None:
+        for record in source.records(_has_score):
+            # DATE-LM's shards have one number under this name.
+            if not _has_score(record.value) and isinstance(record.value.get("scores"), float):
+                record.value["score"] = record.value.pop("scores")
+            yield record
+        return
+    for row, values in enumerate(np.atleast_2d(array).T):
+        known = values[~np.isnan(values)]
+        value = {"score": float(known.mean()) if len(known) else None}
+        yield Record(f"{source.name}, row {row}", value | ({"scores": values.tolist()} if array.ndim > 1 else {}), "")
+
+
+def read_scores(sources: Sequence[Source]) -> pa.Table:
     """The scores in pool order. Records may come in any order if they say which row they are for."""
-    lines, parts, shapes = _each_row_once(source), [], set()
+    name = sources[0].name if len(sources) == 1 else "The folder"
+    lines, parts, shapes = _each_row_once(sources, name), [], set()
     while chunk := list(islice(lines, tables.GROUP_ROWS)):
         shapes |= {tuple(one is None for one in line.get("scores", ())) for line in chunk if "score" in line}
         parts.append(pa.Table.from_pylist(chunk, tables.COLUMNS_SCHEMA))
     # Every scored row must have its nulls in the same places, which are the references that could not be used.
     if len(shapes) > 1:
-        raise InputError(f"The 'scores' of {source.name} differ in length or in their nulls. Give all rows the same.")
+        raise InputError(f"{name} has 'scores' that differ in length or in their nulls. Give all rows the same.")
     table = pa.concat_tables(parts).select((tables.COLUMNS_SCHEMA if any(shapes) else tables.SCORES_SCHEMA).names)
     return table.sort_by("row") if (np.diff(table["row"]) < 0).any() else table
 
 
-def _each_row_once(source: Source) -> Iterator[dict[str, Any]]:
+def _each_row_once(sources: Sequence[Source], name: str) -> Iterator[dict[str, Any]]:
     """Only rows that come before their turn are remembered, so a file in order takes no memory."""
     due, early = 0, set[int]()
-    for position, record in enumerate(source.records(_has_score)):
+    for position, record in enumerate(record for source in sources for record in _records(source)):
         line = _line(record, position)
         if 0 <= line["row"] < due or line["row"] in early:
             raise InputError(f"{record.place} scores row {line['row']} a second time. Give one score for each row.")
@@ -49,9 +68,9 @@ def _each_row_once(source: Source) -> Iterator[dict[str, Any]]:
         if abs(line["row"]) <= sys.maxsize:
             yield line
     if early:
-        raise InputError(f"{source.name} has no record for row {due}. Give one for each row, counted from 0.")
+        raise InputError(f"{name} has no record for row {due}. Give one for each row, counted from 0.")
     if not due:
-        raise InputError(f"{source.name} has no scores. Give one record for each pool row.")
+        raise InputError(f"{name} has no scores. Give one record for each pool row.")
 
 
 def _line(record: Record, position: int) -> dict[str, Any]:
@@ -89,3 +108,29 @@ def _number(record: Record, name: str, value: Any) -> float:
             "a row with no score takes null."
         )
     return number
+
+
+def scores_for(pool: tables.Dataset, path: Path) -> NDArray[np.float64]:
+    """Stored scores, with NaN where there is none, if they are this pool's."""
+    table = tables.Dataset(path)
+    remedy = "Score this pool again, or give the pool that was scored."
+    if len(table) != len(pool):
+        raise InputError(f"The scores are for {len(table):,} rows, and the pool has {len(pool):,}. {remedy}")
+    for row, (theirs, ours) in enumerate(zip(table.values("row_hash"), pool.values("row_hash"), strict=True)):
+        if theirs not in (None, ours):
+            place = pool.entries([row])[0].place
+            raise InputError(f"The score of row {row} is for another row than {place}: row_hash differs. {remedy}")
+    return table.numbers("score")
+
+
+def read_columns(path: Path) -> NDArray[np.float64] | None:
+    """Stored scores as [rows, columns], with NaN where there is none; or None if each row has only its one."""
+    table = pq.read_table(path)
+    if "scores" not in table.column_names:
+        return None
+    lists = table["scores"].combine_chunks()
+    scored = lists.is_valid().to_numpy(zero_copy_only=False)
+    values = lists.flatten().to_numpy(zero_copy_only=False).reshape(max(1, scored.sum()), -1)
+    columns = np.full((len(lists), values.shape[1]), np.nan)
+    columns[scored] = values
+    return columns

@@ -1,17 +1,16 @@
 """The job that says whether results differ by more than chance."""
 
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pyarrow.parquet as pq
 from pydantic import field_validator
 
 from rowsift.errors import InputError
-from rowsift_services.data.intervals import Estimate
 from rowsift_services.evaluation import statistics
 from rowsift_services.evaluation.items import ITEMS
-from rowsift_services.evaluation.statistics import Marks
+from rowsift_services.evaluation.statistics import Marks, judged
 from rowsift_services.runtime.tasks import Spec, Task
 
 
@@ -41,7 +40,7 @@ class Compare(Task[CompareSpec]):
         for place, one in enumerate(self.spec.results):
             gain = statistics.difference(marks[one], controls, controls, chance[one] + 1 / len(controls))
             lead = statistics.difference(marks[first], [marks[one]], controls, chance[first] + chance[one])
-            differences = {"versus_controls": _judged(gain), "first_versus_this": _judged(lead) if place else None}
+            differences = {"versus_controls": judged(gain), "first_versus_this": judged(lead) if place else None}
             results.append({"id": one, **asdict(statistics.accuracy(marks[one])), **differences})
         summary = {
             "metric": self.spec.metric,
@@ -64,8 +63,3 @@ class Compare(Task[CompareSpec]):
                 raise InputError(f"{result} covers other items than {self.spec.results[0]}. Evaluate both on the same.")
             marks[result] = table[self.spec.metric].to_numpy()
         return marks
-
-
-def _judged(difference: Estimate) -> dict[str, Any]:
-    verdict = "better" if difference.low > 0 else "worse" if difference.high < 0 else "no detectable difference"
-    return {**asdict(difference), "verdict": verdict}

@@ -4,6 +4,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from rowsift.errors import InputError
+
 ITEMS = "items.parquet"
 METRICS = ("acc", "acc_norm")
 
@@ -30,3 +32,11 @@ SCHEMA = pa.schema(
 
 # Some of the schema's columns. The others are null.
 Item = dict[str, Any]
+
+
+def log_probability(item: Item) -> float:
+    """That of the right answer, for an item that was marked by likelihood."""
+    values = item["log_probabilities"]
+    if not values or (len(values) > 1 and item["label"] is None):
+        raise InputError("A result has no log-probability of the right answer. Evaluate files with --mode likelihood.")
+    return values[item["label"] or 0]

@@ -8,7 +8,9 @@ import grpc
 from rowsift.v1 import evaluation_pb2 as pb
 from rowsift.v1 import evaluation_pb2_grpc
 from rowsift_services.evaluation.comparison import Compare, CompareSpec
+from rowsift_services.evaluation.rankings import GradeScores, GradeSpec
 from rowsift_services.evaluation.robustness import MeasureRobustness, RobustnessSpec
+from rowsift_services.evaluation.runs import CompareRuns, RunsSpec
 from rowsift_services.evaluation.tasks import Evaluate, EvaluateSpec, ImportTask, TaskSpec
 from rowsift_services.modeling.settings import ENCODER_VERSION
 from rowsift_services.runtime import diagnosis, manifests, rpc
@@ -48,6 +50,21 @@ class Evaluation(evaluation_pb2_grpc.EvaluationServiceServicer):
             one.originals = rpc.resolve(self._store, one.originals, "result")
             one.variants = [rpc.resolve(self._store, result, "result") for result in one.variants]
         return pb.MeasureRobustnessResponse(job=rpc.start(self._runner, MeasureRobustness, spec, _VERSIONS, request))
+
+    def GradeScores(self, request: pb.GradeScoresRequest, context: object) -> pb.GradeScoresResponse:
+        spec = rpc.parse(GradeSpec, request.spec)
+        spec.pool = rpc.resolve(self._store, spec.pool, "dataset")
+        spec.references = rpc.resolve(self._store, spec.references, "dataset")
+        spec.scores = [rpc.resolve(self._store, one, "scores") for one in spec.scores]
+        if spec.retraining:
+            spec.retraining.results = [rpc.resolve(self._store, one, "result") for one in spec.retraining.results]
+        return pb.GradeScoresResponse(job=rpc.start(self._runner, GradeScores, spec, _VERSIONS, request))
+
+    def CompareRuns(self, request: pb.CompareRunsRequest, context: object) -> pb.CompareRunsResponse:
+        spec = rpc.parse(RunsSpec, request.spec)
+        for run in (*spec.runs, *spec.controls):
+            run.results = [rpc.resolve(self._store, one, "result") for one in run.results]
+        return pb.CompareRunsResponse(job=rpc.start(self._runner, CompareRuns, spec, _VERSIONS, request))
 
 
 def mount(server: grpc.Server, runner: Runner) -> list[str]:

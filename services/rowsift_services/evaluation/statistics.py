@@ -1,5 +1,8 @@
 """95% intervals for an accuracy, and for the difference between runs."""
 
+from dataclasses import asdict
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -38,3 +41,8 @@ def difference(marks: Marks, others: list[Marks], controls: list[Marks], chance:
     half = float(t.ppf(QUANTILE, freedom) * (of_items + of_runs) ** 0.5)
     value = float(paired.mean())
     return Estimate(value, max(-1, value - half), min(1, value + half))
+
+
+def judged(difference: Estimate) -> dict[str, Any]:
+    verdict = "better" if difference.low > 0 else "worse" if difference.high < 0 else "no detectable difference"
+    return {**asdict(difference), "verdict": verdict}

@@ -1,8 +1,12 @@
 """DiagnosticService: what `rowsift doctor` asks of every server."""
 
+import platform
+import re
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from importlib.metadata import version
+from pathlib import Path
 
 import grpc
 
@@ -32,7 +36,14 @@ def device() -> str:
         raise Caution(MISSING)
     if count := torch.cuda.device_count():
         return f"{count} x {torch.cuda.get_device_name(0)}, torch {torch.__version__}"
-    return f"the processor ({torch.get_num_threads()} threads), torch {torch.__version__}"
+    return f"the processor ({_processor()}, {torch.get_num_threads()} threads), torch {torch.__version__}"
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return found[1].strip()
+    return platform.machine()
 
 
 def workers() -> str:

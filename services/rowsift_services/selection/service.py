@@ -7,11 +7,11 @@ from rowsift.v1 import selection_pb2_grpc
 from rowsift_services.modeling.settings import ENCODER_VERSION
 from rowsift_services.runtime import rpc
 from rowsift_services.runtime.runner import Runner
-from rowsift_services.selection import tasks, variants
+from rowsift_services.selection import packing, tasks, variants
 from rowsift_services.variants import catalog
 
 # Raise "selection" with any change to which rows are chosen or marked.
-_VERSIONS = {"selection": "1", "encoder": ENCODER_VERSION}
+_VERSIONS = {"selection": "2", "encoder": ENCODER_VERSION}
 _VARIANT_VERSIONS = _VERSIONS | catalog.versions(())
 
 
@@ -32,6 +32,12 @@ class Selection(selection_pb2_grpc.SelectionServiceServicer):
         spec.benchmark = rpc.resolve(self._store, spec.benchmark, "dataset")
         spec.model = rpc.resolve(self._store, spec.model, "model")
         return pb.ScreenResponse(job=rpc.start(self._runner, tasks.Screen, spec, _VERSIONS, request))
+
+    def Pack(self, request: pb.PackRequest, context: object) -> pb.PackResponse:
+        spec = rpc.parse(packing.PackSpec, request.spec)
+        spec.dataset = rpc.resolve(self._store, spec.dataset, "dataset")
+        spec.model = rpc.resolve(self._store, spec.model, "model")
+        return pb.PackResponse(job=rpc.start(self._runner, packing.Pack, spec, _VERSIONS, request))
 
     def SplitVariants(self, request: pb.SplitVariantsRequest, context: object) -> pb.SplitVariantsResponse:
         spec = rpc.parse(variants.SplitSpec, request.spec)

@@ -14,6 +14,7 @@ from pydantic import Field, model_validator
 from rowsift.errors import InputError
 from rowsift_services.data import tables
 from rowsift_services.data.rows import Row, Text, Tokens
+from rowsift_services.data.scores import read_columns, scores_for
 from rowsift_services.data.tables import Dataset, Entry
 from rowsift_services.modeling.settings import Encoding
 from rowsift_services.runtime import models
@@ -122,26 +123,12 @@ class Select(_TokenizingTask[SelectSpec]):
 
     def _scores(self, pool: Dataset) -> NDArray[np.float64]:
         assert self.spec.scores
-        table = Dataset(self.input(self.spec.scores, "scores").path(tables.SCORES))
-        remedy = "Score this pool again, or give the pool that was scored."
-        if len(table) != len(pool):
-            raise InputError(f"The scores are for {len(table):,} rows, and the pool has {len(pool):,}. {remedy}")
-        for row, (theirs, ours) in enumerate(zip(table.values("row_hash"), pool.values("row_hash"), strict=True)):
-            if theirs not in (None, ours):
-                place = pool.entries([row])[0].place
-                raise InputError(f"The score of row {row} is for another row than {place}: row_hash differs. {remedy}")
-        return table.numbers("score")
+        return scores_for(pool, self.input(self.spec.scores, "scores").path(tables.SCORES))
 
     def _columns(self) -> NDArray[np.float64]:
-        """[rows, columns], with NaN where there is no score."""
-        table = pq.read_table(self.input(self.spec.scores or "", "scores").path(tables.SCORES))
-        if "scores" not in table.column_names:
+        columns = read_columns(self.input(self.spec.scores or "", "scores").path(tables.SCORES))
+        if columns is None:
             raise InputError("--round-robin needs a score for each reference. Score with --aggregate matrix or group.")
-        lists = table["scores"].combine_chunks()
-        scored = lists.is_valid().to_numpy(zero_copy_only=False)
-        values = lists.flatten().to_numpy(zero_copy_only=False).reshape(max(1, scored.sum()), -1)
-        columns = np.full((len(lists), values.shape[1]), np.nan)
-        columns[scored] = values
         return columns
 
     def _note_ties(self, scores: NDArray[np.float64], order: NDArray[np.int64], count: int) -> None:
@@ -183,7 +170,7 @@ class Screen(_TokenizingTask[ScreenSpec]):
         entries = self._data.entries(self._shards[shard])
         lengths = self._lengths(entries) if self.spec.model else [0] * len(entries)
         findings = [
-            (self._finder.find(self._text(entry.row)) if entry.row else [], length if isinstance(length, str) else None)
+            (self._finder.find(self._text(entry.row)) if entry.row and self.spec.benchmark else [], length)
             for entry, length in zip(entries, lengths, strict=True)
         ]
         self.report(1)
@@ -204,15 +191,17 @@ class Screen(_TokenizingTask[ScreenSpec]):
             "leaks": len({pair["row"] for pair in pairs}),
             "leaked_items": len({pair["item"] for pair in pairs}),
         }
+        if self.spec.model:
+            summary["tokens"] = sum(length for _, length in findings if isinstance(length, int))
         return self.publish("dataset", summary, self.store_scratch() | typed)
 
-    def _marked(self, findings: list[tuple[list[int], str | None]]) -> Iterator[dict[str, Any]]:
-        for line, (items, unusable) in zip(self._data.lines(), findings, strict=True):
+    def _marked(self, findings: list[tuple[list[int], int | str]]) -> Iterator[dict[str, Any]]:
+        for line, (items, length) in zip(self._data.lines(), findings, strict=True):
             leak = _LEAK_REASON if items and not self.spec.keep_leaks else None
-            yield line | {"skipped": line["skipped"] or leak or unusable}
+            yield line | {"skipped": line["skipped"] or leak or (length if isinstance(length, str) else None)}
 
     def _text(self, row: Row) -> str:
-        if not isinstance(row, Tokens) or not self.spec.benchmark:
+        if not isinstance(row, Tokens):
             return row.text
         if self.spec.model is None:
             raise InputError("Rows of token ids cannot be searched for test items without a model. Give --model.")
@@ -229,8 +218,7 @@ class Screen(_TokenizingTask[ScreenSpec]):
 
     @cached_property
     def _finder(self) -> LeakFinder:
-        if self.spec.benchmark is None:
-            return LeakFinder({})
+        assert self.spec.benchmark
         items = Dataset(self.input(self.spec.benchmark, "dataset").path(tables.ROWS)).entries()
         rows = {entry.position: entry.row for entry in items if entry.row}
         return LeakFinder(

@@ -89,6 +89,23 @@ class Trainer:
         self.history = state["history"].tolist()
         for name, value in self._parameters.items():
             value.detach().copy_(shaped_like(value, state[f"weight/{name}"]))
+        self._load_moments(state)
+
+    def adopt(self, moments: dict[str, Tensor]) -> None:
+        """Starts Adam from another run's state."""
+        for name, value in self._parameters.items():
+            found = [moments.get(f"{key}/{name}") for key in _MOMENTS]
+            if [None if one is None else one.shape for one in found] != [value.shape, value.shape, ()]:
+                raise InputError(
+                    f"The model has no optimiser state for {name}. Give one that was trained in the same way, or "
+                    "converted with its optimiser's state."
+                )
+            for key in _MOMENTS[:2]:
+                moments[f"{key}/{name}"] = moments[f"{key}/{name}"].to(value.dtype)
+        self._load_moments(moments)
+
+    def _load_moments(self, state: dict[str, Tensor]) -> None:
+        for name, value in self._parameters.items():
             if f"step/{name}" in state:
                 self._optimizer.state[value] = {key: shaped_like(value, state[f"{key}/{name}"]) for key in _MOMENTS}
 

@@ -5,11 +5,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
-import pyarrow.parquet as pq
 from pydantic import Field
 
 from rowsift.errors import InputError
 from rowsift_services.data import tables
+from rowsift_services.data.scores import scores_for
 from rowsift_services.runtime import models
 from rowsift_services.runtime.tasks import Spec, Stage, Task
 from rowsift_services.training.checkpoints import Checkpoints
@@ -85,14 +85,9 @@ class TrainRegressor(Task[RegressorSpec]):
 
     def _examples(self) -> tuple[list[str], "NDArray[np.float64]"]:
         data = tables.Dataset(self.input(self.spec.data, "dataset").path(tables.ROWS))
-        scored = pq.read_table(
-            self.input(self.spec.scores, "scores").path(tables.SCORES), columns=["score", "row_hash"]
-        )
-        hashes = zip(scored["row_hash"].to_pylist(), data.values("row_hash"), strict=False)
-        if len(scored) != len(data) or any(theirs not in (None, ours) for theirs, ours in hashes):
-            raise InputError("The scores are for other rows. Give those that were scored.")
-        pairs = zip(data.entries(), scored["score"].to_pylist(), strict=True)
-        usable = [(one.row.text, score) for one, score in pairs if one.row and one.row.text and score is not None]
+        scores = scores_for(data, self.input(self.spec.scores, "scores").path(tables.SCORES))
+        pairs = zip(data.entries(), scores, strict=True)
+        usable = [(one.row.text, score) for one, score in pairs if one.row and one.row.text and not np.isnan(score)]
         if len(usable) < _MIN_ROWS:
             raise InputError(f"Only {len(usable)} rows have both text and a score. Give at least {_MIN_ROWS}.")
         scores = np.array([score for _, score in usable])

@@ -33,6 +33,7 @@ class TrainSpec(Spec):
     encoding: Encoding = Encoding()
     until_epoch: int | None = Field(default=None, ge=1)
     resume: str | None = None
+    keep_moments: bool = False
 
     @model_validator(mode="after")
     def _stops_in_time(self) -> Self:
@@ -142,12 +143,20 @@ class Train(Task[TrainSpec]):
         checkpoints = Checkpoints(self, ranks)
         if state := checkpoints.load() or self._earlier_state():
             trainer.restore(state)
+        elif self.spec.keep_moments:
+            trainer.adopt(self._start_moments())
         del state
         epochs = self.spec.settings.epochs
         steps = trainer.steps // epochs * (self.spec.until_epoch or epochs)
         while len(trainer.history) < steps:
             trainer.step()
             checkpoints.after_step(len(trainer.history), steps, trainer.state)
+
+    def _start_moments(self) -> dict[str, "Tensor"]:
+        import safetensors.torch
+
+        start = self.input(self.spec.model, "model")
+        return safetensors.torch.load_file(start.path(MOMENTS_FILE)) if MOMENTS_FILE in start.files else {}
 
     def _earlier_state(self) -> dict[str, "Tensor"]:
         """A trainer's state, from the model that this run goes on from."""
