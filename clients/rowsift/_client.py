@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from rowsift import _outputs, _terminal
 from rowsift._artifact import Artifact, check_model_folder
+from rowsift._bench import Benchmarks
 from rowsift._connection import Connection
-from rowsift._operations import Operations
 from rowsift._places import StrPath, expanded
 from rowsift._sources import model_inputs
 from rowsift._steps import build, encoding
@@ -38,7 +38,7 @@ def connect(
     return Client(connection, progress)
 
 
-class Client(Operations):
+class Client(Benchmarks):
     """`connect` makes one. A call that was made before returns its stored result, and one that was cut off resumes.
 
     Arguments that several methods share:

@@ -17,6 +17,7 @@ class _Notices(logging.Handler):
 
 def main() -> None:
     from rowsift.cli import (  # noqa: F401 - each adds its commands
+        _bench_commands,
         _commands,
         _leaderboard_commands,
         _store_commands,

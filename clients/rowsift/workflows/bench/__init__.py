@@ -1,0 +1,1 @@
+"""DATE-LM's benchmark of scoring methods."""

@@ -1,0 +1,56 @@
+"""The steps that only the benchmark takes so far."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from google.protobuf.message import Message
+
+from rowsift._artifact import Artifact
+from rowsift._steps import Steps, build
+from rowsift.v1 import evaluation_pb2, selection_pb2
+
+# One result for each measure.
+Run = Sequence[Artifact]
+
+
+class BenchSteps(Steps):
+    # While this is a list, it gets what every job made.
+    made: list[Artifact] | None = None
+
+    def pack(self, **spec: Any) -> Artifact:
+        request = selection_pb2.PackRequest(spec=build(selection_pb2.PackSpec, **spec), salt=self._salt)
+        return self._run("Packing blocks", self._to.selection.Pack, request)
+
+    def grade_scores(self, scores: Sequence[Artifact], **spec: Any) -> Artifact:
+        message = build(evaluation_pb2.GradeScoresSpec, scores=[one.id for one in scores], **spec)
+        return self._run("Grading", self._to.evaluation.GradeScores, evaluation_pb2.GradeScoresRequest(spec=message))
+
+    def compare_runs(self, metrics: Mapping[str, str], runs: Sequence[Run], controls: Sequence[Run]) -> Artifact:
+        named = {"runs": runs, "controls": controls}
+        ids = {name: [{"results": [one.id for one in run]} for run in some] for name, some in named.items()}
+        measures = [{"name": name, "metric": metric} for name, metric in metrics.items()]
+        request = evaluation_pb2.CompareRunsRequest(
+            spec=build(evaluation_pb2.CompareRunsSpec, measures=measures, **ids)
+        )
+        return self._run("Comparing", self._to.evaluation.CompareRuns, request)
+
+    def measure(self, label: str, **spec: Any) -> Artifact:
+        return self.evaluate(label, **{"examples": None, "shots": None} | spec)
+
+    def sample(self, rows: Artifact, count: int | None, seed: int) -> Artifact:
+        """A random draw of usable rows, or all of them if there are no more."""
+        usable = rows.summary["rows"] - rows.summary["skipped"]
+        return self.select(pool=rows, keep=min(count or usable, usable), seed=seed)
+
+    def artifact(self, artifact_id: str) -> Artifact:
+        return Artifact(self._to, artifact_id)
+
+    def hardware(self) -> str:
+        found = next(one.text for one in self._to.diagnose("scoring").findings if one.name == "device")
+        return f"{found}; {self._execution.workers} workers" if self._execution.workers > 1 else found
+
+    def _run(self, label: str, method: Callable[..., Any], request: Message) -> Artifact:
+        artifact = super()._run(label, method, request)
+        if self.made is not None:
+            self.made.append(artifact)
+        return artifact
