@@ -29,13 +29,13 @@ def run(job: Job, batch: int) -> list[float]:
         clock.running(),
     ):
         pool, places = tensors.by_length(job, job.pool)
-        query = [_as_one(tensors.by_length(job, job.references)[0])]
         settings = AttributionArguments(folder, per_device_train_batch_size=batch, use_cpu=tensors.DEVICE == "cpu")
         kind = EKFACAttributor if job.kind == "ekfac" else TracInAttributor
         attributor = kind(settings, task=AttributionTask(tensors.loss, model))
         if job.kind == "index":
             attributor.cache(pool, pool[-1:], hook_config=hooks)
             return []
+        query = [_as_one(tensors.by_length(job, job.references)[0])]
         ekfac = {"damping": 0.1, "relative_damping": True}
         options = ekfac if job.kind == "ekfac" else {"normalized_grad": job.kind == "cosine"}
         return attributor.attribute(pool, query, hook_config=hooks, **options).scores[places, 0].tolist()
