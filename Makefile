@@ -8,7 +8,7 @@ export PATH := $(PATH):$(TOOLS)/bin
 # Most of a test's time is spent starting processes, so two at once on one thread each are quicker than one on two.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: install tools demo test test-cluster test-vllm lint format stubs check-packages benchmark benchmark-variants
+.PHONY: install tools demo test test-long test-vllm lint format stubs check-packages benchmark benchmark-variants
 
 install: $(VENV)/installed
 
@@ -31,8 +31,8 @@ demo: install
 test: install
 	$(PYTEST) --numprocesses 2 --dist loadgroup
 
-# Every fault and the heavier runs on the chart, and the memory that a large file takes.
-test-cluster: install tools
+# Every fault on the chart, every method in every way, and the memory that a large file takes.
+test-long: install tools
 	$(PYTEST) -m long
 	$(BIN)/python -m benchmarks.large_file
 
@@ -66,7 +66,7 @@ check-packages: install
 # These read public data from the folder that ROWSIFT_DATA names; docs/benchmarks.md lists it.
 benchmark: install
 	$(BIN)/python -m benchmarks.speed
-	$(BIN)/python -m benchmarks.parity
+	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.tracing
 	$(BIN)/python -m benchmarks.curation mixed
 	$(BIN)/python -m benchmarks.curation unrelated
@@ -75,4 +75,5 @@ benchmark: install
 benchmark-variants: install
 	$(BIN)/rowsift sage train $(ROWSIFT_DATA)/hellaswag-pro/exper_robust_en/data --exclude 121 -o out/sage
 	$(BIN)/python -m benchmarks.variants out/sage
+	$(BIN)/python -m benchmarks.parity
 	for items in hellaswag mmlu chinese; do $(BIN)/python -m benchmarks.variant_sets out/sage $$items || exit; done
