@@ -15,7 +15,7 @@ from pathlib import Path
 from rowsift._places import default_store
 from rowsift._wire import SERVICES
 from rowsift.errors import InputError, RowsiftError
-from rowsift_services.runtime import diagnosis, failures, lifeline, logs, metrics, processes, settings
+from rowsift_services.runtime import device, diagnosis, failures, lifeline, logs, metrics, processes, settings
 from rowsift_services.runtime.runner import Runner
 from rowsift_services.runtime.serving import Server
 from rowsift_services.runtime.store import Store
@@ -51,6 +51,7 @@ def main() -> int:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--private", type=Path, help="end with the parent, and then remove this folder")
     arguments = parser.parse_args()
+    device.share_one_heap()
     logs.set_up()
 
     def clean_up() -> None:

@@ -1,7 +1,9 @@
 """A process has one device lock and keeps one model warm."""
 
+import ctypes
 import gc
 import os
+import platform
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -11,6 +13,9 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 MISSING = "The pod has a GPU that torch cannot use, so it computes on the processor. Check the image and the driver."
+
+# From glibc's malloc.h.
+_M_ARENA_MAX = -8
 
 _lock = threading.RLock()
 _warm: dict[Hashable, Any] = {}
@@ -46,6 +51,12 @@ def release() -> None:
     gc.collect()
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
+
+
+def share_one_heap() -> None:
+    """Each job has a thread, and glibc would keep a heap of freed tensors for each. Call it before any thread starts."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def is_missing() -> bool:

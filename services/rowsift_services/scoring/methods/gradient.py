@@ -15,8 +15,9 @@ EPSILON = 1e-8
 
 
 def lengths(directions: Arrays) -> NDArray[np.float64]:
-    flat = (one.reshape(len(one), -1) for one in directions.values())
-    return np.sqrt(sum(np.einsum("kn,kn->k", one, one, dtype=np.float64) for one in flat)) + EPSILON
+    """Summed a line at a time, since one float32 sum over a whole layer would drift."""
+    lines = (one.reshape(*one.shape[:2], -1) for one in directions.values())
+    return np.sqrt(sum(np.vecdot(one, one).reshape(len(one), -1).sum(1, dtype=np.float64) for one in lines)) + EPSILON
 
 
 def known_rates(rates: Sequence[float | None], given: Sequence[float]) -> list[float]:
