@@ -54,7 +54,7 @@ def release() -> None:
 
 
 def share_one_heap() -> None:
-    """Each job has a thread, and glibc would keep a heap of freed tensors for each. Call it before any thread starts."""
+    """glibc would keep a heap of freed tensors for each job's thread. Call this before any thread starts."""
     if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
