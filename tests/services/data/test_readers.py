@@ -123,7 +123,7 @@ def test_layouts_mix_and_columns_map(client):
         ("a.csv", b'text\n"open\nb\n', "line 2 is not valid CSV"),
         ("a.csv", b"text,id\na,b,c\n", "line 2 has 3 cells"),
         ("a.csv", b"text\n", "has no rows"),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "not a whole gzip file"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-9], "not a whole gzip file"),
         ("a.parquet", b"PAR1", "is damaged"),
         ("a.docx", b"x", "Save it as one of"),
     ],
