@@ -17,7 +17,8 @@ BATCHES = {"rows": [1, 2, 4, 8, 16, 32, 64, 128, 256]}
 
 def run(job: Job, batch: int) -> list[float]:
     model, names = tensors.with_layers(job)
-    projection = {"__default__": {"style": "logra", "proj_dim": 16}} if job.kind == "index" else None
+    sketch = {"style": "logra", "proj_dim": 16, "proj_max_batch_size": 32}
+    projection = {"__default__": sketch} if job.kind == "index" else None
     hooks = HookManagerConfig(
         dict.fromkeys(names, "invasive_linear_io"), capture_style="auto", projection_kwargs=projection
     )
