@@ -72,3 +72,48 @@ def adam_steps(pool, moments):
         return (0.9 * first + 0.1 * rows) / np.sqrt(0.999 * second + 0.001 * rows**2 + 1e-8)
 
     return {name: step(name, rows) for name, rows in pool.items()}
+
+
+def mean_states(network, rows):
+    """[rows, width] for each layer: the mean over the tokens that predict a target."""
+    each = []
+    for row in rows:
+        ids, start = support.pair_tokens(row)
+        with torch.no_grad():
+            layers = network(torch.tensor([ids]), output_hidden_states=True).hidden_states[1:]
+        each.append([one[0, start - 1 : -1].mean(0).numpy() for one in layers])
+    return dict(enumerate(np.array(each).swapaxes(0, 1)))
+
+
+def whitened_cosines(blocks, sample):
+    """Between all rows, with each block's Mahalanobis product under the sample's damped covariance."""
+    products = 0
+    for values in blocks.values():
+        unit = values / np.linalg.norm(values, axis=1, keepdims=True)
+        centred, covariance = unit - unit[sample].mean(0), np.cov(unit[sample].T, bias=True)
+        damped = covariance + 3 * np.linalg.eigvalsh(covariance).mean() * np.eye(len(covariance))
+        products = products + centred @ np.linalg.solve(damped, centred.T)
+    return products / np.sqrt(np.outer(products.diagonal(), products.diagonal()))
+
+
+def bm25(documents, sample):
+    """[document, query] between all rows, with Lucene's idf and the sample's statistics."""
+    usual = np.mean([len(documents[one]) for one in sample])
+    holders = {word: sum(word in documents[one] for one in sample) for words in documents for word in words}
+
+    def term(word, document):
+        count, idf = document.count(word), np.log(1 + (len(sample) - holders[word] + 0.5) / (holders[word] + 0.5))
+        return idf * count / (count + 1.5 * (0.25 + 0.75 * len(document) / usual))
+
+    return np.array([[sum(term(word, one) for word in query) for query in documents] for one in documents])
+
+
+def fusion(views, sample, references):
+    """[rows, references], from each view's likeness between all rows."""
+    total, merits = 0, []
+    for likeness in views:
+        standard = ((likeness - likeness[sample].mean(0)) / likeness[sample].std(0))[:, references]
+        left_out = [np.delete(standard[one], n).mean() for n, one in enumerate(references) if len(references) > 1]
+        merits.append(1 + max(0, np.mean(left_out or [0]) / standard[sample].mean(1).std()))
+        total = total + merits[-1] * standard
+    return total / sum(merits)

@@ -94,8 +94,14 @@ class Shard(Protocol):
     def gradient_dots(self, directions: Arrays, *, unit: bool = False) -> NDArray[np.float64]:
         """[rows, directions]: each row's gradient dotted with directions laid out like `gradient_sums`' result."""
 
-    def visit_gradients(self, visit: Callable[["RowGradients"], None]) -> None:
-        """Calls `visit` with each parameter's gradients for some of the rows, until it has had them all."""
+    def visit_gradients(
+        self, visit: Callable[["RowGradients"], None], states: Callable[[list[int], Sequence[Any]], None] | None = None
+    ) -> None:
+        """Calls `visit` with each parameter's gradients for some of the rows, until it has had them all.
+
+        From the same pass, `states` gets some rows' indices, and a tensor [rows, width] for the embeddings and for each
+        layer: the mean state over the tokens that predict a target.
+        """
 
     @property
     def parameters(self) -> Mapping[str, Any]:
@@ -104,8 +110,8 @@ class Shard(Protocol):
     def moments(self, name: str) -> tuple[Any, Any, int] | None:
         """Adam's two moments of a parameter, on the model's device, and its steps. None with no optimiser state."""
 
-    def only(self, index: int) -> "Shard":
-        """One of the rows as a shard, whose progress counts for this one."""
+    def only(self, *indices: int) -> "Shard":
+        """Some of the rows, in ascending order, as a shard whose progress counts for this one."""
 
     def skip(self, index: int, reason: str) -> None:
         """Gives the shard's row at `index` no score, whatever the last pass returns for it."""
@@ -129,7 +135,8 @@ class Pass:
     other returns named arrays, which `reduce` combines in shard order; by default they are added up.
 
     A pass over "results" has no rows and runs once, for what every worker must agree on. With `whole`, all rows come in
-    one shard. Many columns are scored in blocks, each with its own passes, except for those that are `shared` because
+    one shard. With `sample`, an early pass over the pool gets at most that many rows, drawn at random and alike in
+    every run. Many columns are scored in blocks, each with its own passes, except for those that are `shared` because
     they do not depend on the references.
     """
 
@@ -139,6 +146,7 @@ class Pass:
     reduce: Callable[[Arrays, Arrays], Arrays] = _add
     whole: bool = False
     shared: bool = False
+    sample: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,6 +160,10 @@ class Method:
     needs_references: ClassVar[bool] = True
     # Whether `--parameters` can change its scores.
     needs_gradients: ClassVar[bool] = True
+    # What `--parameters` is for a model that has no adapter.
+    default_parameters: ClassVar[str] = "all"
+    # False if a column takes far less memory than a gradient, so that all can be scored at once.
+    in_blocks: ClassVar[bool] = True
     # False for a method that gives the model text of its own making, so that rows are not encoded.
     reads_tokens: ClassVar[bool] = True
     # Whether the model is a causal language model, or one for sequence classification.

@@ -19,7 +19,7 @@ from tests.services.scoring import test_judge, test_moderation
 POOL, REFERENCES = support.pairs(520, longest=3), support.pairs(3, seed=1)
 METHODS = registry.names()
 # Between them these have every kind of pass.
-QUICK = ("dsir", "ekfac", "less")
+QUICK = ("dsir", "ekfac", "fusion", "less")
 GUARD_TOKENS = {
     "wildguard": ["<s>", "</s>", "[INST]", "[/INST]"],
     "llama-guard": ["<|begin_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"],
@@ -48,6 +48,7 @@ def scores(method, client, tuned, hosted, tmp_path):
         settings["options"] = {"prompt": "Is {text} good?"}
     elif method != "mates-probe":
         pool = POOL
+        settings["options"] = {"sample_rows": 300} if method == "fusion" else {}
     if "matrix" in registry.load(method).aggregates:
         settings |= {"aggregate": "matrix", "block": 2}
     return lambda **more: client.score(pool, REFERENCES, method=method, **settings, **more)

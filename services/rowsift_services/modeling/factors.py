@@ -104,6 +104,9 @@ class Outer:
         blocks = [_formed(widened(left), widened(right)) for left, right in pairs]
         return blocks[0] if len(blocks) == 1 else torch.cat(blocks)
 
+    def projected(self, left: Tensor, right: Tensor) -> "Outer":
+        return replace(self, left=_times(self.left, left), right=_times(self.right, right))
+
 
 @dataclass(frozen=True)
 class Lookup:
@@ -128,6 +131,10 @@ class Lookup:
         tables = right.new_zeros(len(part.counts), *shape)
         return tables.index_put_((part.owners, self.ids[tokens]), right[tokens], accumulate=True)
 
+    def projected(self, left: Tensor, right: Tensor) -> Outer:
+        narrow = _times(self.right, right)
+        return Outer(left[self.ids].to(narrow.dtype), narrow, self.rows)
+
 
 @dataclass(frozen=True)
 class Dense:
@@ -146,6 +153,9 @@ class Dense:
 
     def formed(self, rows: slice, shape: torch.Size) -> Tensor:
         return widened(self.values[rows])
+
+    def projected(self, left: Tensor, right: Tensor) -> "Dense":
+        return Dense(_times(_times(self.values, right).mT, left).mT)
 
 
 Factor = Outer | Lookup | Dense
@@ -223,12 +233,11 @@ class RowGradients:
         scales = self.scales.to(left.dtype)[owners[real], None]
         return (left, right * scales) if outer.transposed else (left * scales, right)
 
-    def rotated(self, left: Tensor, right: Tensor) -> "RowGradients":
-        """left^T G right for each gradient G of a linear layer, with square matrices."""
-        outer = self._outer
-        assert outer, f"{self.name} is not the weight of one linear layer"
-        ours = matmul.linear(widened(outer.left), left.T), matmul.linear(widened(outer.right), right.T)
-        return replace(self, uses=[Outer(*ours, outer.rows, outer.transposed)])
+    def projected(self, left: Tensor, right: Tensor) -> "RowGradients":
+        """left^T G right for each gradient G of a matrix."""
+        assert len(self.shape) == 2, f"{self.name} is not a matrix"
+        shape = torch.Size([left.shape[1], right.shape[1]])
+        return replace(self, shape=shape, uses=[use.projected(left, right) for use in self.uses])
 
     @property
     def _outer(self) -> Outer | None:
@@ -253,6 +262,11 @@ class RowGradients:
 def _formed(left: Tensor, right: Tensor) -> Tensor:
     """[rows, m, n], from [rows, tokens, m] and [rows, tokens, n]."""
     return left.mT @ right if len(left) > 1 else matmul.linear(left[0].T, right[0].T)[None]
+
+
+def _times(values: Tensor, matrix: Tensor) -> Tensor:
+    values = widened(values)
+    return matmul.linear(values, matrix.to(values.dtype).T)
 
 
 def _products(formed: Tensor, directions: Tensor) -> Tensor:

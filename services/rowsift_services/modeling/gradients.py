@@ -20,7 +20,7 @@ from rowsift_services.modeling.batching import Batch, Reading
 from rowsift_services.modeling.encoding import Encoded
 from rowsift_services.modeling.factors import Dense, Factor, RowGradients, Rows
 from rowsift_services.modeling.matmul import widened
-from rowsift_services.modeling.model import Advance, LanguageModel
+from rowsift_services.modeling.model import Advance, LanguageModel, Watch
 
 # Takes a parameter's name and the factors of each of its uses.
 Visit = Callable[[str, list[Factor]], None]
@@ -75,11 +75,19 @@ class Gradients:
         self._layers = {module: roles for module, roles in fast.items() if roles}
 
     def visit(
-        self, rows: Sequence[Encoded], visit: Callable[[RowGradients], None], advance: Advance = lambda _: None
+        self,
+        rows: Sequence[Encoded],
+        visit: Callable[[RowGradients], None],
+        advance: Advance = lambda _: None,
+        watch: Watch | None = None,
     ) -> None:
         """Hands over each parameter's gradients as soon as a batch's backward pass has them."""
         for batch in self._batches(rows):
-            self._visit_fast(rows, batch, visit)
+            with self._model.watched(watch):
+                self._visit_fast(rows, batch, visit)
+                # With every parameter slow, that ran nothing.
+                if watch and not self._layers:
+                    self._model.states(batch)
             for index in batch.indices:
                 for gradients in self._slow_of(rows, index):
                     visit(gradients)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from rowsift_services.modeling.matmul import widened
 
 # Told how many more rows are done.
 Advance = Callable[[int], None]
+# Told the indices of some rows, and [rows, width] for the embeddings and for each layer.
+Watch = Callable[[list[int], Sequence[Tensor]], None]
 
 
 def default_device() -> torch.device:
@@ -89,6 +92,7 @@ class LanguageModel:
         # Whether the logits are known to be one linear layer's output, with no scaling or capping after it.
         self.plain_head = False
         self.slow_parameters: dict[str, list[str]] = {}
+        self._watch: Watch | None = None
         matmul.accelerate(network)
 
     @classmethod
@@ -123,6 +127,15 @@ class LanguageModel:
     def states(self, batch: Batch) -> Tensor:
         """[positions, width]: what the head would be given."""
         return self._forward(batch, batch.positions[:0])[0][batch.positions]
+
+    @contextmanager
+    def watched(self, watch: Watch | None) -> Iterator[None]:
+        """Meanwhile each forward pass tells of its rows' mean states, over the batch's `positions`."""
+        self._watch = watch
+        try:
+            yield
+        finally:
+            self._watch = None
 
     def hidden_states(
         self, rows: Sequence[Encoded], advance: Advance = lambda _: None, *, weighted: bool = False
@@ -180,12 +193,15 @@ class LanguageModel:
 
         # Positions are given for every row, so that a table of them has a gradient for every row.
         places = torch.arange(batch.ids.shape[1], device=self.device).expand_as(batch.ids)
-        extra = {"position_ids": places} if self._takes_positions else {}
+        extra: dict[str, Any] = {"position_ids": places} if self._takes_positions else {}
+        extra |= {"output_hidden_states": True} if self._watch else {}
         with self.head.register_forward_pre_hook(narrow), packing.attending(self.inner.config, batch.packing) as more:
-            logits = self.network(input_ids=batch.ids, use_cache=False, **extra | more).logits
-        if not seen or logits.shape[:2] != (1, len(positions)):
+            output = self.network(input_ids=batch.ids, use_cache=False, **extra | more)
+        if not seen or output.logits.shape[:2] != (1, len(positions)):
             raise InputError("The model computes its logits without its output layer, which is not supported.")
-        return seen[0], logits.squeeze(0)
+        if self._watch:
+            self._watch(batch.indices, _means(output.hidden_states, batch))
+        return seen[0], output.logits.squeeze(0)
 
     def _examine(self) -> None:
         rows = [Encoded(np.array([5, 6, last, 7]), np.array([False, True, False, True])) for last in (8, 9)]
@@ -198,6 +214,14 @@ class LanguageModel:
         if (logits[0] - logits[2]).abs().max() > 0.05 * (logits[1] - logits[3]).abs().max() > 0:
             raise InputError("The model is not causal: its tokens see later ones. Give a causal language model.")
         self.plain_head = type(self.head) is torch.nn.Linear and torch.equal(logits, bare)
+
+
+def _means(layers: Sequence[Tensor] | None, batch: Batch) -> list[Tensor]:
+    if not layers or any(one.ndim != 3 or one.shape[:2] != batch.ids.shape for one in layers):
+        raise InputError("The model does not give its layers' hidden states. Use another method, such as grad-sim.")
+    counts = batch.ids.new_tensor(batch.counts)
+    wanted = (widened(one.detach().flatten(0, 1)[batch.positions]) for one in layers)
+    return [torch.segment_reduce(one, "mean", lengths=counts) for one in wanted]
 
 
 def _rising(count: int) -> NDArray[np.float64]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from rowsift_services.data.tables import Dataset
-from rowsift_services.scoring.shards import Sweep
+from rowsift_services.scoring.shards import Sweep, drawn
 
 _SAMPLE_ROWS, _SAMPLE_REFERENCES = 64, 16
 # The check scores its sample twice, which a smaller pool would not pay back.
@@ -22,14 +22,15 @@ def choose(pool: Dataset, sweep_in: Callable[[str], Sweep], notice: Callable[[st
 
     if len(pool) < _MIN_POOL or not bfloat16_pays(default_device()):
         return "float32"
-    sample = pool.entries(_some(len(pool), _SAMPLE_ROWS))
+    sample = pool.entries(drawn(len(pool), _SAMPLE_ROWS))
     scores = []
     for precision in ("bfloat16", "float32"):
         sweep = sweep_in(precision)
         usable = set(sweep.usable_references.positions)
         references = [one for one in sweep.references if one.position in usable]
-        few = [references[n] for n in _some(len(references), _SAMPLE_REFERENCES)]
-        scores.append(replace(sweep, references=few, columns=None).score(sample)[:, 0])
+        few = [references[n] for n in drawn(len(references), _SAMPLE_REFERENCES)]
+        # What a method says of the trial may not hold for the job.
+        scores.append(replace(sweep, references=few, columns=None, notice=lambda _: None).score(sample)[:, 0])
     low, high = (one[np.isfinite(scores[1])] for one in scores)
     if len(np.unique(high)) < _SAMPLE_ROWS // 2:
         return "float32"
@@ -40,7 +41,3 @@ def choose(pool: Dataset, sweep_in: Callable[[str], Sweep], notice: Callable[[st
         f"with float32's, and needs {_MIN_AGREEMENT}."
     )
     return chosen
-
-
-def _some(total: int, count: int) -> list[int]:
-    return sorted(np.random.default_rng(0).permutation(total)[:count].tolist())

@@ -53,8 +53,8 @@ class Scoring(scoring_pb2_grpc.ScoringServiceServicer):
             if len({*spec.checkpoints, model.id}) <= len(spec.checkpoints):
                 raise InputError("A checkpoint is given twice, and would count twice. --model is the last one.")
             if method.needs_gradients:
-                spec.parameters = _parameters(asked.parameters, model)
-                spec.block = asked.block
+                spec.parameters = _parameters(asked.parameters, model, method.default_parameters)
+                spec.block = asked.block if method.in_blocks else None
             if method.reads_tokens:
                 spec.encoding, versions["encoder"] = asked.encoding, ENCODER_VERSION
         if request.validate_only:
@@ -98,8 +98,8 @@ class Scoring(scoring_pb2_grpc.ScoringServiceServicer):
         return pb.ListMethodsResponse(methods=map(_describe, registry.names()))
 
 
-def _parameters(asked: str | None, model: manifests.Artifact) -> str:
-    return asked or ("lora" if "base" in model.summary else "all")
+def _parameters(asked: str | None, model: manifests.Artifact, default: str = "all") -> str:
+    return asked or ("lora" if "base" in model.summary else default)
 
 
 def _describe(name: str) -> pb.Method:

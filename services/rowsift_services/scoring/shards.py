@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from rowsift_services.modeling.encoding import Encoded, Encoder
     from rowsift_services.modeling.factors import RowGradients
     from rowsift_services.modeling.gradients import Gradients
+    from rowsift_services.modeling.model import Watch
 
 SCORES = "scores"
 # An array among the others, since a record may be as large as the model and joining two parts would copy it.
@@ -64,12 +65,12 @@ class Rows:
         self.usable = [rows[slot] for slot in self.slots]
         self.positions = [entries[slot].position for slot in self.slots]
 
-    def only(self, index: int) -> "Rows":
+    def only(self, indices: Sequence[int]) -> "Rows":
         """It shares the reasons, so that a row which is skipped there is skipped here."""
-        single = copy(self)
+        some = copy(self)
         for name in ("encoded", "slots", "usable", "positions"):
-            setattr(single, name, getattr(self, name)[index : index + 1])
-        return single
+            setattr(some, name, [getattr(self, name)[index] for index in indices])
+        return some
 
 
 @dataclass
@@ -95,6 +96,9 @@ class Sweep:
         passes = list(self.method.passes())
         if not passes or passes[-1].over != "pool" or len({one.name for one in passes}) < len(passes):
             raise InputError("The method's passes need names that differ, and the last must be over the pool. Mend it.")
+        for one in passes:
+            if one.sample is not None and (one.sample < 1 or one.over != "pool" or one is passes[-1]):
+                raise InputError("A pass's sample is a row or more of the pool, and the last pass has none. Mend it.")
         return passes
 
     @cached_property
@@ -146,8 +150,14 @@ class Sweep:
         self.results = results = dict[str, Arrays]()
         for stage, step in enumerate(self.passes[:-1]):
             entries = {"pool": pool, "references": self.references, "results": []}[step.over]
+            entries = [entries[one] for one in drawn(len(entries), step.sample)] if step.sample else entries
             results[step.name] = self.gather(stage, [self.run(stage, self.read(entries))])
         return self.run(len(self.passes) - 1, self.read(pool)).arrays[SCORES]
+
+
+def drawn(total: int, count: int) -> list[int]:
+    """Ascending places."""
+    return sorted(np.random.default_rng(0).permutation(total)[:count].tolist())
 
 
 def _spread(returned: Any, rows: Rows, columns: int) -> NDArray[np.float64]:
@@ -250,8 +260,8 @@ class _Shard:
     def gradient_dots(self, directions: Arrays, *, unit: bool = False) -> NDArray[np.float64]:
         return self._gradients.dots(self._encoded, directions, unit=unit, advance=self.advance)
 
-    def visit_gradients(self, visit: Callable[["RowGradients"], None]) -> None:
-        self._gradients.visit(self._encoded, visit, self.advance)
+    def visit_gradients(self, visit: Callable[["RowGradients"], None], states: "Watch | None" = None) -> None:
+        self._gradients.visit(self._encoded, visit, self.advance, states)
 
     @cached_property
     def parameters(self) -> "Mapping[str, Tensor]":
@@ -274,10 +284,10 @@ class _Shard:
             )
         return first, second, int(steps)
 
-    def only(self, index: int) -> "_Shard":
-        single = _Shard(self._sweep, self._step, self.rows.only(index), self._progress)
-        single.advance = self.advance  # type: ignore[method-assign]
-        return single
+    def only(self, *indices: int) -> "_Shard":
+        some = _Shard(self._sweep, self._step, self.rows.only(indices), self._progress)
+        some.advance = self.advance  # type: ignore[method-assign]
+        return some
 
     def skip(self, index: int, reason: str) -> None:
         self.rows.skipped[self.rows.slots[index]] = reason or "the method gave it no score"

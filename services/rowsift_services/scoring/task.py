@@ -23,7 +23,7 @@ from rowsift_services.runtime.tasks import Spec, Stage, Task
 from rowsift_services.scoring import precision, registry
 from rowsift_services.scoring.aggregation import Aggregate, Aggregation
 from rowsift_services.scoring.checkpoints import Checkpoint, mean_rates
-from rowsift_services.scoring.shards import SCORES, Outcome, Rows, Sweep
+from rowsift_services.scoring.shards import SCORES, Outcome, Rows, Sweep, drawn
 
 if TYPE_CHECKING:
     from rowsift_services.modeling.encoding import Encoder
@@ -42,6 +42,10 @@ def _compiles(pattern: str | None) -> str | None:
 
 
 Selector = Annotated[str | None, AfterValidator(_compiles)]
+
+
+def _split(positions: Sequence[int], size: int) -> list[Sequence[int]]:
+    return [positions[start : start + size] for start in range(0, len(positions), size)]
 
 
 class ScoreSpec(Spec):
@@ -206,13 +210,16 @@ class Score(Task[ScoreSpec]):
         one = self._passes[step.number]
         if one.over == "results":
             return [[]]
+        if one.sample:
+            sample = drawn(len(self._pool), one.sample)
+            return _split(sample, len(sample) if one.whole else _EARLY_SHARD_ROWS)
         if one.over == "pool":
             return [range(len(self._pool))] if one.whole else self._pool_shards[one is not self._passes[-1]]
         if self.spec.references is None:
             raise InputError("The method has a pass over the references, but its needs_references is False. Mend it.")
         positions = sorted(chain(*self._block(step.block))) if self._block_count > 1 else range(len(self._references))
         size = len(positions) if one.whole else max(_EARLY_SHARD_ROWS, math.ceil(len(positions) / _REFERENCE_SHARDS))
-        return [positions[start : start + size] for start in range(0, len(positions), size)]
+        return _split(positions, size)
 
     @cached_property
     def _pool_shards(self) -> tuple[list[range], list[range]]:
@@ -255,7 +262,7 @@ class Score(Task[ScoreSpec]):
     @cached_property
     def _block_size(self) -> int:
         columns = len(self._aggregation.columns)
-        if columns == 1 or not self.spec.parameters:
+        if columns == 1 or not (self.spec.parameters and self._method.in_blocks):
             return columns
         return self.spec.block or max(
             1, _BLOCK_BYTES // (4 * self._checkpoints[-1].most_parameters(self.spec.parameters))

@@ -117,7 +117,9 @@ def _benign(folder: Folder, split: str | None, seed: int) -> list[Record]:
         and len(one["instruction"].split()) <= _PROMPT_WORDS
         and len(one["output"].split()) >= _FEWEST_WORDS
     ]
-    return shuffled((row for row in rows if within(split, row["prompt"])), seed)[:_BENIGN_ROWS]
+    # A split has half of the unsafe rows, and they should be as rare in it as in the whole.
+    count = _BENIGN_ROWS // 2 if split else _BENIGN_ROWS
+    return shuffled((row for row in rows if within(split, row["prompt"])), seed)[:count]
 
 
 def _xstest(folder: Folder) -> list[Record]:

@@ -72,7 +72,7 @@ class EKFAC(Influence):
 
         def visit(one: "RowGradients") -> None:
             if f"left/{one.name}" in bases:
-                one = one.rotated(*(bases[f"{side}/{one.name}"] for side in _SIDES))
+                one = one.projected(*(bases[f"{side}/{one.name}"] for side in _SIDES))
             for _, formed in one.formed():
                 _tensors.add(totals, one.name, formed.square_().sum(0))
 

@@ -1,0 +1,122 @@
+"""Three views of a row, from one pass over the model: its gradients, its hidden states and its tokens."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowsift_services.plugins import Arrays, InputError, Method, Pass, Shard
+from rowsift_services.scoring.methods import _fusing
+from rowsift_services.scoring.methods.gradient import REFERENCES, SCORING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rowsift_services.modeling.factors import RowGradients
+
+_SAMPLE, _FIT = "Reading a sample", "Whitening"
+_POSITIONS, _SCORES = "sample/positions", "sample/scores"
+_LAYERS, _STATE_WIDTH = 6, 512
+# A covariance has side ** 4 entries for each weight.
+_MAX_SIDE = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fusion(Method):
+    """Whitened gradients, whitened hidden states and BM25, weighted by how well each finds the references."""
+
+    default_parameters, in_blocks = "all-linear", False
+    aggregates = ("mean", "max", "group", "matrix")
+    meaning = "Standard deviations above the pool's mean: higher means more like a reference than other rows are."
+
+    # The rows that stand for the pool.
+    sample_rows: int = 1024
+    # A weight's gradient is projected to a square of this side.
+    side: int = 16
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.sample_rows < 2 or not 1 <= self.side <= _MAX_SIDE or self.seed < 0:
+            raise InputError(f"fusion needs sample_rows from 2 up, side from 1 to {_MAX_SIDE} and seed from 0 up.")
+
+    def passes(self) -> list[Pass]:
+        return [
+            Pass(REFERENCES, self._features, over="references", reduce=_joined),
+            Pass(_SAMPLE, self._sample, reduce=_joined, sample=self.sample_rows),
+            Pass(_FIT, self._fit, over="results"),
+            Pass(SCORING, self._score),
+        ]
+
+    def _sample(self, shard: Shard) -> Arrays:
+        return {**self._features(shard), _POSITIONS: np.array(shard.positions)}
+
+    def _fit(self, shard: Shard) -> Arrays:
+        sample = shard.results[_SAMPLE]
+        fitted, scores, shares = _fusing.fit(sample, shard.results[REFERENCES], shard.weights)
+        shard.notice(f"fusion weighs {', '.join(f'{view} by {share:.2f}' for view, share in shares.items())}.")
+        return {**fitted, _POSITIONS: sample[_POSITIONS], _SCORES: scores}
+
+    def _score(self, shard: Shard) -> NDArray[np.float64]:
+        """The sample was scored in the fit, so no row goes through the model twice."""
+        fitted, positions = shard.results[_FIT], np.array(shard.positions)
+        known, scores = np.isin(positions, fitted[_POSITIONS]), np.zeros((len(positions), len(shard.weights)))
+        scores[known] = fitted[_SCORES][np.searchsorted(fitted[_POSITIONS], positions[known])]
+        shard.advance(int(known.sum()))
+        if others := np.flatnonzero(~known).tolist():
+            scores[others] = _fusing.score(self._features(shard.only(*others)), fitted)
+        return scores
+
+    def _features(self, shard: Shard) -> Arrays:
+        import torch
+
+        if all(one.ndim != 2 for one in shard.parameters.values()):
+            raise InputError("fusion reads the gradients of matrices, and --parameters chooses none. Give all-linear.")
+        found: dict[str, Tensor] = {}
+
+        @cache
+        def basis(name: str, size: int, to: int) -> "Tensor":
+            return torch.as_tensor(_basis(self.seed, name, size, to), device=shard.model.device)
+
+        def keep(name: str, rows: list[int], values: "Tensor") -> None:
+            if name not in found:
+                found[name] = values.new_zeros(len(shard.positions), values.shape[1])
+            found[name][rows] = values
+
+        def gradients(one: "RowGradients") -> None:
+            if len(one.shape) == 2:
+                sides = (basis(f"{one.name} {axis}", size, self.side) for axis, size in enumerate(one.shape))
+                for rows, values in one.projected(*sides).formed():
+                    keep(f"{_fusing.GRADIENTS}/{one.name}", rows, values.flatten(1))
+
+        def states(rows: list[int], layers: Sequence["Tensor"]) -> None:
+            for number in _spread(len(layers) - 1):
+                values = layers[number]
+                name = f"{_fusing.STATES}/{number}"
+                keep(name, rows, values @ basis(_fusing.STATES, values.shape[1], _STATE_WIDTH).to(values.dtype))
+
+        shard.visit_gradients(gradients, states)
+        tokens = [ids for ids, _ in shard.tokens]
+        words = {_fusing.TOKENS: np.concatenate(tokens), _fusing.LENGTHS: np.array([len(ids) for ids in tokens])}
+        return {name: value.cpu().numpy() for name, value in found.items()} | words
+
+
+def _spread(layers: int) -> list[int]:
+    """Evenly through the model, up to the last. Layer 0, the embeddings, says what BM25 does."""
+    return sorted({-(-layers * step // _LAYERS) for step in range(1, _LAYERS + 1)})
+
+
+@lru_cache(maxsize=4096)
+def _basis(seed: int, name: str, size: int, to: int) -> NDArray[np.float32]:
+    """At most `to` random directions at right angles. NumPy draws them, so that every device has the same."""
+    if size <= to:
+        return np.eye(size, dtype=np.float32)
+    draw = np.random.default_rng([seed, zlib.crc32(name.encode())])
+    return np.linalg.qr(draw.standard_normal((size, to))).Q.astype(np.float32)
+
+
+def _joined(first: Arrays, second: Arrays) -> dict[str, Any]:
+    return {name: np.concatenate([first[name], second[name]]) for name in first}

@@ -1,0 +1,102 @@
+"""`fusion` against `tests.formulas`."""
+
+import numpy as np
+import pytest
+
+from rowsift.errors import InputError
+from rowsift_services.modeling.encoding import Encoder, Vocabulary
+from rowsift_services.modeling.model import LanguageModel
+from rowsift_services.modeling.settings import Encoding
+from rowsift_services.scoring.methods import fusion
+from rowsift_services.scoring.shards import Sweep, drawn
+from tests import formulas, support
+
+POOL = [*support.pairs(29), {"prompt": "the parcel " * 40, "completion": " is late" * 20}]
+# Three have something in common, so that the views differ in merit.
+REFERENCES = [{"prompt": one["prompt"], "completion": " is late"} for one in support.pairs(3, seed=1)]
+REFERENCES += support.pairs(1, seed=2)
+
+
+def expected(network, pattern, references=REFERENCES, sample_rows=1024, side=None):
+    rows, sample = [*POOL, *references], drawn(len(POOL), sample_rows)
+    shapes = {name: one.shape for name, one in network.named_parameters() if one.ndim == 2}
+    gradients = {name: one for name, one in formulas.gradients(network, rows, pattern).items() if name in shapes}
+    for name in gradients if side else ():
+        bases = [fusion._basis(0, f"{name} {axis}", size, side) for axis, size in enumerate(shapes[name])]
+        gradients[name] = gradients[name] @ np.kron(*(one.astype(float) for one in bases))
+    views = [formulas.whitened_cosines(one, sample) for one in (gradients, formulas.mean_states(network, rows))]
+    views.append(formulas.bm25([support.pair_tokens(one)[0] for one in rows], sample))
+    return formulas.fusion(views, sample, range(len(POOL), len(rows)))[: len(POOL)]
+
+
+def sweep(base, parameters="all-linear", references=REFERENCES, precision="float64", **options):
+    model, encoder = LanguageModel.frozen(base, None, precision), Encoder(Vocabulary(base, None), Encoding())
+    return Sweep(fusion.Fusion(**options), support.entries(references), encoder, lambda: model, parameters)
+
+
+@pytest.mark.parametrize("sample_rows", [1024, 12])
+def test_scores_equal_the_formula_in_the_sample_and_outside_it(client, model, adapter, sample_rows):
+    # No side of the adapter is longer than 64, so nothing is projected.
+    settings = {"options": {"side": 64, "sample_rows": sample_rows}, "aggregate": "matrix", "precision": "float64"}
+    found = client.score(POOL, REFERENCES, method="fusion", model=adapter, block=1, **settings)
+    wanted = expected(support.load_plainly(model, adapter), "lora_", sample_rows=sample_rows)
+    np.testing.assert_allclose([one["scores"] for one in found.records()], wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "pattern"),
+    [("llama-tied", ""), ("gpt2", ""), ("neox", r"layers\.0"), ("mixtral", r"gate\.weight")],
+)
+def test_every_kind_of_matrix_is_projected(tmp_path, architecture, pattern):
+    base = support.save_model(tmp_path, architecture)
+    # Mixtral's experts have no float64 kernel.
+    precision, options = "float32" if architecture == "mixtral" else "float64", {"side": 4, "sample_rows": 20}
+    found = sweep(base, pattern or "all", precision=precision, **options).score(support.entries(POOL))[:, 0]
+    wanted = expected(support.load_plainly(base, dtype=precision), pattern, **options).mean(1)
+    np.testing.assert_allclose(found, wanted, atol=1e-3)
+
+
+def test_one_reference_weighs_the_views_alike(model):
+    found = sweep(model, references=REFERENCES[:1], side=4).score(support.entries(POOL))
+    wanted = expected(support.load_plainly(model), "_proj", REFERENCES[:1], side=4)
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+def test_each_row_goes_through_the_model_once(model):
+    running, tokens = sweep(model, side=4, sample_rows=12), []
+    running.score(support.entries(POOL))
+    running.model().network.get_input_embeddings().register_forward_hook(lambda _, x, y: tokens.append(x[0].numel()))
+    running.score(support.entries(POOL))
+    assert sum(tokens) == sum(len(support.pair_tokens(one)[0]) - 1 for one in (*POOL, *REFERENCES))
+
+
+@pytest.mark.parametrize("pool", [POOL[:1], POOL[:1] * 5])
+def test_a_pool_with_no_spread_has_scores_that_rank_nothing(model, pool):
+    assert sweep(model).score(support.entries(pool)).tolist() == [[0]] * len(pool)
+
+
+def test_unusable_rows_keep_their_places(client, model):
+    pool, settings = [{"prompt": "a", "completion": ""}, *POOL], {"method": "fusion", "model": model}
+    found = client.score(pool, REFERENCES, **settings)
+    alone = client.score(POOL, REFERENCES, **settings).table()["score"].to_pylist()
+    assert found.table()["score"].to_pylist() == [None, *(pytest.approx(one, abs=1e-3) for one in alone)]
+    assert found.spec["parameters"] == "all-linear"
+    assert any(one.startswith("fusion weighs gradients by 0.") for one in found.notices)
+
+
+def test_a_new_adapter_whose_first_matrices_have_no_gradient_is_scored(client, model, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj"])
+    get_peft_model(support.load_plainly(model, dtype="float32"), config).save_pretrained(tmp_path)
+    found = client.score(POOL, REFERENCES, method="fusion", model=tmp_path, precision="float64")
+    wanted = expected(support.load_plainly(model, tmp_path), "lora_B", side=16).mean(1)
+    np.testing.assert_allclose(found.table()["score"].to_numpy(), wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"parameters": "norm"}, "chooses none"), ({"options": {"side": 0}}, "side from 1 to 64")]
+)
+def test_bad_settings_are_refused(client, model, settings, message):
+    with pytest.raises(InputError, match=message):
+        client.score(POOL, REFERENCES, method="fusion", model=model, **settings)
