@@ -243,7 +243,7 @@ def test_dropping_the_rows_that_taught_a_reply_makes_it_less_likely(bench):
 
 
 RANKING = ["random", "bm25", "dsir", "rep-sim", "rds", "grad-dot", "grad-sim", "tracin", "less", "datainf", "ekfac"]
-RANKING += ["mates-probe", "classifier", "auto"]
+RANKING += ["fusion", "mates-probe", "classifier", "auto"]
 QUICKLY = {"pretrain": {"draws": 2}, "finetune": {"draws": 2, **LOW_RANK}, "lds": {"subsets": 3, **LOW_RANK}}
 EVERY = [(task, method) for task in ("toxicity", "facts", "lds", "finetune", "pretrain") for method in RANKING]
 EVERY += [("toxicity", "mates"), ("finetune", "mates"), ("pretrain", "mates"), ("toxicity", "judge")]

@@ -38,7 +38,7 @@ def assert_near(found, expected, share=1e-3):
     np.testing.assert_allclose(found, expected, atol=share * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("method", ["rep-sim", "rds", "grad-dot", "grad-sim", "datainf", "ekfac"])
+@pytest.mark.parametrize("method", ["rep-sim", "rds", "grad-dot", "grad-sim", "datainf", "ekfac", "fusion"])
 @pytest.mark.parametrize("adapted", [False, True])
 def test_scores_equal_the_processor_s(client, on_cpu, model, adapter, method, adapted):
     settings = {"method": method, "model": adapter if adapted else model, "precision": "float32"}

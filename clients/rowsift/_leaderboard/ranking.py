@@ -11,7 +11,7 @@ from rowsift._leaderboard.results import Result
 Record = dict[str, Any]
 
 # What the results of one table have in common.
-_SHARED = ("task", "setting", "scale", "model", "tuned", "data", "headline")
+SHARED = ("task", "setting", "scale", "model", "tuned", "data", "headline")
 _TASKS = ("toxicity", "facts", "pretrain", "finetune", "lds")
 # With fewer, less than one replicate lies beyond each end of a 95% interval.
 _MIN_REPLICATES = 40
@@ -20,11 +20,11 @@ _MIN_REPLICATES = 40
 def tables(results: Iterable[Result]) -> list[Record]:
     groups: dict[tuple[Any, ...], list[Result]] = defaultdict(list)
     for one in results:
-        groups[tuple(getattr(one, name) for name in _SHARED)].append(one)
+        groups[tuple(getattr(one, name) for name in SHARED)].append(one)
     namesakes = Counter(key[:5] for key in groups)
     found = [_table(group, has_namesake=namesakes[key[:5]] > 1) for key, group in groups.items()]
     order = {task: place for place, task in enumerate(_TASKS)}
-    return sorted(found, key=lambda one: (order.get(one["task"], len(order)), *(str(one[name]) for name in _SHARED)))
+    return sorted(found, key=lambda one: (order.get(one["task"], len(order)), *(str(one[name]) for name in SHARED)))
 
 
 def _table(results: list[Result], *, has_namesake: bool) -> Record:
@@ -47,19 +47,24 @@ def _table(results: list[Result], *, has_namesake: bool) -> Record:
         for one, name in zip(results, _names(results), strict=True)
     ]
     noise = " ".join(dict.fromkeys(one.noise for one in results if one.noise))
-    return {**{name: getattr(leader, name) for name in _SHARED}, "noise": noise, "notices": notices, "rows": rows}
+    return {**{name: getattr(leader, name) for name in SHARED}, "noise": noise, "notices": notices, "rows": rows}
 
 
 def _against(one: Result, leader: Result) -> Record:
-    """Both were graded on the same resamples, so what a resample does to both cancels in their difference."""
     if one is leader:
         return {"verdict": "leader", "difference": None}
-    ours, theirs = one.replicates or [], leader.replicates or []
-    difference: Record = {"value": one.value - leader.value, "low": None, "high": None}
-    if len(ours) != len(theirs) or len(ours) < _MIN_REPLICATES:
-        return {"verdict": "noise unknown", "difference": difference}
-    low, *_, high = quantiles((a - b for a, b in zip(ours, theirs, strict=True)), n=40, method="inclusive")
-    return {"verdict": "behind" if high < 0 else "within noise", "difference": difference | {"low": low, "high": high}}
+    found = difference(one, leader)
+    verdict = "noise unknown" if found["high"] is None else "behind" if found["high"] < 0 else "within noise"
+    return {"verdict": verdict, "difference": found}
+
+
+def difference(one: Result, other: Result) -> Record:
+    """Both were graded on the same resamples, so what a resample does to both cancels in their difference."""
+    ours, theirs = one.replicates or [], other.replicates or []
+    low = high = None
+    if len(ours) == len(theirs) >= _MIN_REPLICATES:
+        low, *_, high = quantiles((a - b for a, b in zip(ours, theirs, strict=True)), n=40, method="inclusive")
+    return {"value": one.value - other.value, "low": low, "high": high}
 
 
 def _names(results: Sequence[Result]) -> list[str]:

@@ -63,7 +63,7 @@ def describe(task: Task, entry: Entry, comparison: Artifact) -> dict[str, Any]:
         "artifacts": {"pool": task.pool.id, "scores": [one.id for one in entry.scores], "comparison": comparison.id},
         "date": date.today().isoformat(),
         "rowsift": version("rowsift"),
-        "replicates": [float(one) for one in graded["replicates"]],
+        "replicates": [round(float(one), 6) for one in graded["replicates"]],
     }
 
 
