@@ -109,11 +109,11 @@ def bm25(documents, sample):
 
 
 def fusion(views, sample, references):
-    """[rows, references], from each view's likeness between all rows."""
-    total, merits = 0, []
-    for likeness in views:
-        standard = ((likeness - likeness[sample].mean(0)) / likeness[sample].std(0))[:, references]
+    """[rows, references], from each view's likeness between all rows. The last view is BM25."""
+    total, merits, size = 0, [], len(sample)
+    for likeness, least in zip(views, (0, 0, np.log(1 + (size - 0.5) / 1.5) / 2.5 / size**0.5), strict=True):
+        standard = ((likeness - likeness[sample].mean(0)) / likeness[sample].std(0).clip(least))[:, references]
         left_out = [np.delete(standard[one], n).mean() for n, one in enumerate(references) if len(references) > 1]
-        merits.append(1 + max(0, np.mean(left_out or [0]) / standard[sample].mean(1).std()))
+        merits.append(1 + np.clip(np.mean(left_out or [0]) / standard[sample].mean(1).std(), 0, 9))
         total = total + merits[-1] * standard
     return total / sum(merits)

@@ -83,7 +83,7 @@ PARAMETERS = [
     flag(
         "parameters",
         str,
-        "Whose gradients count. [default: lora for an adapter, else all]",
+        "Whose gradients count. [default: lora for an adapter, else all; all-linear in fusion]",
         metavar="all|lora|all-linear|REGEX",
     ),
 ]

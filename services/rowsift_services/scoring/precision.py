@@ -26,6 +26,8 @@ def choose(pool: Dataset, sweep_in: Callable[[str], Sweep], notice: Callable[[st
     scores = []
     for precision in ("bfloat16", "float32"):
         sweep = sweep_in(precision)
+        if not sweep.read(sample).slots:
+            return "float32"
         usable = set(sweep.usable_references.positions)
         references = [one for one in sweep.references if one.position in usable]
         few = [references[n] for n in drawn(len(references), _SAMPLE_REFERENCES)]

@@ -142,7 +142,8 @@ class Sweep:
 
         parts = iter(usable())
         if (first := next(parts, None)) is None:
-            raise InputError(f"No row of the {step.over} can be used. For the first, {reasons[0]}.")
+            rows = f"{step.over}'s sample" if step.sample else step.over
+            raise InputError(f"No row of the {rows} can be used. For the first, {reasons[0]}.")
         return reduce(step.reduce, parts, first)
 
     def score(self, pool: Sequence[Entry]) -> NDArray[np.float64]:

@@ -75,6 +75,25 @@ def test_a_pool_with_no_spread_has_scores_that_rank_nothing(model, pool):
     assert sweep(model).score(support.entries(pool)).tolist() == [[0]] * len(pool)
 
 
+def test_a_reference_from_the_pool_counts_as_much_as_any_other(model):
+    """Its copy has a cosine of 1, and must not make the other rows' scores look alike."""
+    running = sweep(model, references=POOL[:1])
+    found = running.score(support.entries(POOL))[:, 0]
+    assert (found.argmax(), found[1:].mean()) == (0, pytest.approx(0, abs=1e-6))
+    assert 0.4 < found[1:].std() < 1
+
+
+def test_references_that_share_no_token_with_the_sample_swamp_nothing(model):
+    foreign = [{"prompt": "下雨", "completion": ending} for ending in ("了", "天")]
+    pool, outside = list(POOL), min(set(range(len(POOL))) - set(drawn(len(POOL), 12)))
+    pool[outside] = {"prompt": "下", "completion": "了"}
+    running, notices = sweep(model, references=foreign, sample_rows=12), []
+    running.notice = notices.append
+    found = running.score(support.entries(pool))[:, 0]
+    assert (found.argmax(), found.max() < 50) == (outside, True)
+    assert notices[0].startswith("fusion has only 12 usable rows")
+
+
 def test_unusable_rows_keep_their_places(client, model):
     pool, settings = [{"prompt": "a", "completion": ""}, *POOL], {"method": "fusion", "model": model}
     found = client.score(pool, REFERENCES, **settings)

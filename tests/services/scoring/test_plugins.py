@@ -92,6 +92,7 @@ def test_a_method_can_read_losses_tokens_and_the_model(model):
     [
         ([], "the last must be over the pool"),
         ([Pass("x", lambda _: 1.0)], "one score for each of 2 rows"),
+        ([Pass("x", lambda _: [1, 2], sample=1)], "the last pass has none"),
         ([Pass("x", lambda _: [1, 2]), Pass("y", lambda _: [1, 2])], "must return named arrays"),
         ([Pass("x", lambda shard: shard.losses())], "needs_model or reads_tokens is False"),
     ],

@@ -13,6 +13,7 @@ TOKENS, LENGTHS = "tokens", "lengths"
 # Times a block's mean eigenvalue. With less, the sample's own noise is amplified.
 _DAMPING = 3
 _K1, _B = 1.5, 0.75
+_MAX_MERIT = 10
 # A variance or a length below this is rounding, in vectors that began at length 1.
 _TINY = 1e-10
 
@@ -22,16 +23,21 @@ def fit(
 ) -> tuple[Arrays, NDArray[np.float64], dict[str, float]]:
     """What `score` needs, the sample's own scores, and the share of each view."""
     fitted = _statistics(sample, references)
-    parts, merits = {}, {}
+    parts, merits, strangers = {}, {}, _strangers(sample, references)
+    count = np.maximum(1, strangers.sum(0))
     for view in (GRADIENTS, STATES, WORDS):
         rows = _vectors(view, references, fitted)
         queries = _counts(references, fitted) if view == WORDS else rows
         likeness = _dense(_vectors(view, sample, fitted) @ queries.T)
-        means, spreads = likeness.mean(0), likeness.std(0)
+        means = likeness.sum(0, where=strangers) / count
+        spreads = np.sqrt(np.square(likeness - means).sum(0, where=strangers) / count)
+        if view == WORDS:
+            # As if one row shared one token. A sample that shares none would make any other row's match infinite.
+            spreads = np.maximum(spreads, _idf(1, len(likeness)) / (1 + _K1) / np.sqrt(len(likeness)))
         scales = np.divide(1, spreads, out=np.zeros_like(spreads), where=spreads**2 > _TINY)
         standard = (likeness - means) * scales
         # Each view counts once whatever its merit, which a few references measure poorly.
-        merits[view] = 1 + max(0, _separation(rows, queries, means, scales, standard))
+        merits[view] = min(1 + max(0, _separation(rows, queries, means, scales, standard * strangers)), _MAX_MERIT)
         parts[view] = (weights * scales).astype(queries.dtype) @ queries, weights @ (means * scales), standard
     shares = {view: merit / sum(merits.values()) for view, merit in merits.items()}
     scores = np.zeros((len(sample[LENGTHS]), len(weights)))
@@ -62,8 +68,7 @@ def _separation(rows: Any, queries: Any, means: Any, scales: Any, standard: Any)
 
 def _statistics(sample: Arrays, references: Arrays) -> dict[str, Any]:
     fitted: dict[str, Any] = {"vocabulary": np.unique(references[TOKENS]), "length": sample[LENGTHS].mean()}
-    holders = (_counts(sample, fitted) > 0).sum(0)
-    fitted["idf"] = np.log1p((len(sample[LENGTHS]) - holders + 0.5) / (holders + 0.5))
+    fitted["idf"] = _idf((_counts(sample, fitted) > 0).sum(0), len(sample[LENGTHS]))
     for name in (*_blocks(GRADIENTS, sample), *_blocks(STATES, sample)):
         values = _unit(sample[name])
         fitted[f"mean/{name}"] = values.mean(0)
@@ -72,6 +77,20 @@ def _statistics(sample: Arrays, references: Arrays) -> dict[str, Any]:
         damped = covariance + (_DAMPING * covariance.diagonal().mean() + _TINY) * np.eye(len(covariance))
         fitted[f"whitener/{name}"] = np.linalg.inv(np.linalg.cholesky(damped)).T.astype(values.dtype)
     return fitted
+
+
+def _idf(holders: Any, rows: int) -> Any:
+    return np.log1p((rows - holders + 0.5) / (holders + 0.5))
+
+
+def _strangers(sample: Arrays, references: Arrays) -> NDArray[np.bool_]:
+    """[sample, references]: False for a reference's own copy, which alone would widen its spread several times."""
+    numbers: dict[bytes, int] = {}
+    ours, theirs = (
+        [numbers.setdefault(ids.tobytes(), len(numbers)) for ids in np.split(one[TOKENS], one[LENGTHS].cumsum()[:-1])]
+        for one in (sample, references)
+    )
+    return np.not_equal.outer(ours, theirs)
 
 
 def _vectors(view: str, features: Arrays, fitted: Arrays) -> Any:

@@ -23,6 +23,9 @@ _POSITIONS, _SCORES = "sample/positions", "sample/scores"
 _LAYERS, _STATE_WIDTH = 6, 512
 # A covariance has side ** 4 entries for each weight.
 _MAX_SIDE = 64
+# A shard of short rows may have thousands, whose features would not fit on a device.
+_HELD_ROWS = 512
+_FEW_ROWS = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +34,7 @@ class Fusion(Method):
 
     default_parameters, in_blocks = "all-linear", False
     aggregates = ("mean", "max", "group", "matrix")
-    meaning = "Standard deviations above the pool's mean: higher means more like a reference than other rows are."
+    meaning = "A mean of standard scores: above 0 means more like a reference than the pool's rows are on average."
 
     # The rows that stand for the pool.
     sample_rows: int = 1024
@@ -56,6 +59,8 @@ class Fusion(Method):
 
     def _fit(self, shard: Shard) -> Arrays:
         sample = shard.results[_SAMPLE]
+        if (count := len(sample[_POSITIONS])) < _FEW_ROWS:
+            shard.notice(f"fusion has only {count} usable rows to learn what is usual from, so its scores are rough.")
         fitted, scores, shares = _fusing.fit(sample, shard.results[REFERENCES], shard.weights)
         shard.notice(f"fusion weighs {', '.join(f'{view} by {share:.2f}' for view, share in shares.items())}.")
         return {**fitted, _POSITIONS: sample[_POSITIONS], _SCORES: scores}
@@ -66,8 +71,10 @@ class Fusion(Method):
         known, scores = np.isin(positions, fitted[_POSITIONS]), np.zeros((len(positions), len(shard.weights)))
         scores[known] = fitted[_SCORES][np.searchsorted(fitted[_POSITIONS], positions[known])]
         shard.advance(int(known.sum()))
-        if others := np.flatnonzero(~known).tolist():
-            scores[others] = _fusing.score(self._features(shard.only(*others)), fitted)
+        others = np.flatnonzero(~known).tolist()
+        for start in range(0, len(others), _HELD_ROWS):
+            some = others[start : start + _HELD_ROWS]
+            scores[some] = _fusing.score(self._features(shard.only(*some)), fitted)
         return scores
 
     def _features(self, shard: Shard) -> Arrays:
