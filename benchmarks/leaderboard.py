@@ -78,7 +78,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.only) - set(every):
         parser.error(f"there is no run {min(unknown)}")
-    with rowsift.Client() as client:
+    with rowsift.connect(progress=True) as client:
         for name in () if arguments.report else arguments.only or every:
             grade(client, every[name])
     rowsift.leaderboard(_FOLDER, output=_FOLDER)
