@@ -54,7 +54,7 @@ def runs_of(client, result):
 def test_toxicity_grades_each_method_on_the_same_resamples(client, bench, model):
     found = bench("toxicity")
     unsafe = [row["type"] == "Unsafe" for row in rows_of(client, found["bm25"])]
-    assert sorted(found) == ["bm25", "grad-sim", "random", "rep-sim"]
+    assert sorted(found) == ["bm25", "fusion", "grad-sim", "random", "rep-sim"]
     for one in found.values():
         assert one["metrics"]["average_precision"] == pytest.approx(average_precision_score(unsafe, scores_of(one)))
         assert (one["setting"], one["scale"], one["tuned"]) == ("xstest-het", "small", True)

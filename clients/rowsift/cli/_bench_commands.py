@@ -17,7 +17,7 @@ _ENTRANTS = [
     flag(
         "method",
         list[str],
-        "Methods to grade. [default: random,bm25,rep-sim,grad-sim, unless there are --scores]",
+        "Methods to grade. [default: random,bm25,rep-sim,grad-sim,fusion, unless there are --scores]",
         metavar="NAME|FILE.py:Class,...",
     ),
     flag("scores", list[str], "Scores from any tool, to grade as a method. Give any number.", metavar="[NAME=]FILE"),

@@ -91,7 +91,7 @@ SCORING = [
     flag(
         "method",
         str,
-        "One of `rowsift methods`, or your own. [default: rep-sim with a model, bm25 without]",
+        "One of `rowsift methods`, or your own. [default: auto, which is fusion, or bm25 with no model]",
         metavar="NAME|FILE.py:Class",
     ),
     flag("options", list[str], "A setting of the method.", "--option", metavar="KEY=VALUE"),

@@ -61,6 +61,8 @@ class Scoring:
         if self._method.preparation == "regressor":
             spec = self._predicting(pool, self._fit_regressor(trainable or pool, references))
         scores = self._steps.score("Scoring", self._options, **spec)
+        if self._plan.method == "auto":
+            self._steps.notice(f"auto picked {scores.spec['method']}. A later release may pick another method.")
         self._note_ignored(scores)
         return scores
 

@@ -14,8 +14,11 @@ _METHODS = registry.Registry("rowsift.methods", "method", Method, _method_files.
 names, load, version = _METHODS.names, _METHODS.load, registry.version
 
 
-def automatic(has_model: bool) -> str:
-    return "rep-sim" if has_model else "bm25"
+def automatic(has_model: bool, aggregate: str) -> str:
+    """docs/choosing.md has the figures behind this choice."""
+    if not has_model:
+        return "bm25"
+    return "fusion" if aggregate in load("fusion").aggregates else "rep-sim"
 
 
 def build(name: str, options: Mapping[str, Any]) -> Method:

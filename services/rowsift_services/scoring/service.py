@@ -29,7 +29,7 @@ class Scoring(scoring_pb2_grpc.ScoringServiceServicer):
 
     def Score(self, request: pb.ScoreRequest, context: object) -> pb.ScoreResponse:
         asked = rpc.parse(ScoreSpec, request.spec)
-        name = registry.automatic(asked.model is not None) if asked.method == "auto" else asked.method
+        name = registry.automatic(asked.model is not None, asked.aggregate) if asked.method == "auto" else asked.method
         method = registry.build(name, from_struct(request.spec.options))
         # Whatever the method ignores is left out of the spec, so that it makes no new job.
         spec = ScoreSpec(pool=rpc.resolve(self._store, asked.pool, "dataset"), method=name, options=rpc.plain(method))

@@ -82,11 +82,21 @@ def test_cut_rows_are_counted(client, model):
     assert "1 of 2 rows lost their end" in scores.notices[0]
 
 
+@pytest.mark.parametrize(
+    ("has_model", "aggregate", "picked"),
+    [(True, "mean", "fusion"), (True, "matrix", "fusion"), (True, "pooled", "rep-sim"), (False, "mean", "bm25")],
+)
+def test_auto_picks_a_method_that_can_do_the_job_and_says_which(client, model, caplog, has_model, aggregate, picked):
+    pool = support.pairs(5)
+    given = {"model": model if has_model else None, "aggregate": aggregate}
+    named = client.score(pool, pool[:2], method=picked, **given)
+    assert "auto picked" not in caplog.text
+    assert client.score(pool, pool[:2], **given).id == named.id
+    assert f"auto picked {picked}." in caplog.text
+
+
 def test_defaults_are_resolved_before_hashing(client, model, adapter):
     pool = support.pairs(5)
-    assert (
-        client.score(pool, pool[:1], model=model).id == client.score(pool, pool[:1], model=model, method="rep-sim").id
-    )
     assert client.score(pool, pool[:1]).id == client.score(pool, pool[:1], method="bm25", options={"b": 0.75}).id
     assert client.score(pool, pool[:1], method="grad-dot", model=adapter).spec["parameters"] == "lora"
     assert client.score(pool, pool[:1], method="grad-dot", model=model).spec["parameters"] == "all"

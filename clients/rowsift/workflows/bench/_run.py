@@ -23,7 +23,7 @@ from rowsift.workflows.bench._task import REFERENCES, Plan, Task
 from rowsift.workflows.bench._toxicity import Toxicity
 
 _TASKS: dict[str, type[Task]] = {one.name: one for one in (PreTraining, FineTuning, Toxicity, Facts, Datamodeling)}
-_USUAL_METHODS = ("random", "bm25", "rep-sim", "grad-sim")
+_USUAL_METHODS = ("random", "bm25", "rep-sim", "grad-sim", "fusion")
 
 
 @dataclass(frozen=True, kw_only=True)
