@@ -142,11 +142,11 @@ def test_bad_settings_are_named(client, model, settings, message):
 
 def test_rep_sim_reads_a_cut_row_at_end_of_text_like_any_other(client, model):
     pool = rows(["The" + " the" * 40, "The" + " the" * 14])
-    cut, whole = values(client.score(pool, rows(["a box"]), model=model, max_length=16))
+    cut, whole = values(client.score(pool, rows(["a box"]), method="rep-sim", model=model, max_length=16))
     assert cut == pytest.approx(whole)
 
 
 def test_parameters_that_a_method_ignores_make_no_new_job(client, model, caplog):
-    pool = support.pairs(3)
-    assert client.score(pool, pool, model=model, parameters="mlp").id == client.score(pool, pool, model=model).id
+    pool, given = support.pairs(3), {"method": "rep-sim", "model": model}
+    assert client.score(pool, pool, parameters="mlp", **given).id == client.score(pool, pool, **given).id
     assert "--parameters is ignored" in caplog.text
