@@ -13,6 +13,8 @@ from typing import Any
 from benchmarks import data
 
 Rows = list[dict[str, Any]]
+# Named, since `auto` may change and the documented figures are this method's.
+_METHOD = ("--method", "rep-sim")
 
 
 def mixed_pool() -> Rows:
@@ -55,7 +57,7 @@ def main() -> None:
     # An empty store, so that the time is that of the whole work.
     with tempfile.TemporaryDirectory() as store:
         subprocess.run(
-            [sys.executable, "-m", *command.split(), "--model", data.MODEL, "--store", store, *flags],
+            [sys.executable, "-m", *command.split(), "--model", data.MODEL, "--store", store, *_METHOD, *flags],
             cwd=folder,
             check=True,
         )
