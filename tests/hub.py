@@ -20,6 +20,8 @@ class Hub(BaseHTTPRequestHandler):
         files = self.server.repos.get(found[2]) if found else None
         if files is None:
             return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        if found[2] in self.server.repos.get("gated", ()):
+            return self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
         if found[3] == "resolve" and found[4] in files:
             data = files[found[4]]
@@ -48,7 +50,7 @@ class Hub(BaseHTTPRequestHandler):
 
 @contextmanager
 def connected(folder, repos, **settings):
-    """A client whose own services know these repositories, each a dict of files, and no others."""
+    """A client whose own services know these repositories, each a dict of files. "gated" lists closed ones."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server, pytest.MonkeyPatch.context() as patch:
         server.repos = repos
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -104,14 +104,16 @@ def chat(text, reason="stop"):
 
 @contextmanager
 def hosted():
-    """A server on loopback. Its `answer` maps a request's body to a status and a reply, and `seen` keeps the bodies."""
+    """A server on loopback. `answer` maps a request's body to a status, a reply and any headers; `seen` keeps it."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
             server.seen.append(body | {"path": self.path, "key": self.headers.get("Authorization")})
-            status, reply = server.answer(server.seen[-1])
+            status, reply, *headers = server.answer(server.seen[-1])
             self.send_response(status)
+            for name, value in headers:
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(json.dumps(reply).encode())
 

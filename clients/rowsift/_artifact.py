@@ -56,7 +56,7 @@ class Artifact:
         self.spec: dict[str, Any] = from_struct(manifest.spec)
         self.inputs: list[str] = list(manifest.inputs)
         self.notices: list[str] = list(manifest.notices)
-        self.seconds = seconds
+        self.seconds, self._peak_bytes = seconds, 0
         self._files: dict[str, str] = {file.name: file.digest for file in manifest.files}
 
     def __repr__(self) -> str:

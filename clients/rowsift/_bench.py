@@ -9,7 +9,7 @@ from rowsift._places import StrPath
 from rowsift._steps import build
 from rowsift._variant_steps import Names, listed
 from rowsift.v1 import common_pb2
-from rowsift.workflows._robustness import several
+from rowsift._sources import several
 from rowsift.workflows.bench import _checkpoints, _run
 from rowsift.workflows.bench._steps import BenchSteps
 from rowsift.workflows.bench._task import PAPER_MODEL, Plan

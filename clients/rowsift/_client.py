@@ -9,13 +9,13 @@ from rowsift._artifact import Artifact, check_model_folder
 from rowsift._bench import Benchmarks
 from rowsift._connection import Connection
 from rowsift._places import StrPath, expanded
-from rowsift._sources import model_inputs
+from rowsift._sources import model_inputs, several
 from rowsift._steps import build, encoding
 from rowsift._variant_steps import Names, VariantSteps
 from rowsift._wire import TLS_SCHEME, from_struct
 from rowsift.errors import InputError
 from rowsift.v1 import common_pb2, scoring_pb2
-from rowsift.workflows import _augment, _curate, _demo, _export, _robustness, _sage, _scoring, _trace
+from rowsift.workflows import _augment, _curate, _demo, _evaluation, _export, _robustness, _sage, _scoring, _trace
 
 # A path, a folder, a hub id, an artifact or its id, a list of dicts, a pandas frame or a `datasets.Dataset`.
 Rows = Any
@@ -45,18 +45,43 @@ class Client(Benchmarks):
 
     - `columns` maps Rowsift's fields to your columns, as in `{"prompt": "q"}`.
     - `precision` is "auto", "float32", "bfloat16" or "float64".
-    - `template` is "model", "plain", "datelm" or a Jinja file. `max_length` cuts rows, in tokens. `eos` says whether
-      the end-of-text token is a target.
+    - `base_model` replaces the base that an adapter names.
+    - `template` is "model", "plain", "datelm" or a Jinja file, and `system` is a system prompt for rows that have none.
+      `max_length` cuts rows, in tokens. `eos` says whether the end-of-text token is a target.
     - `batch_tokens` is the most tokens in one batch. It changes speed and memory, and results only by rounding.
     - `workers` is how many GPUs share the work: processes on one host, or pods in a cluster. The same goes for it.
     - `fresh` computes again instead of reusing a stored result.
     """
 
-    def inspect(self, file: Rows, *, columns: Mapping[str, str] | None = None) -> Artifact:
-        """Reads rows into a dataset, whose summary has their `kind`, their number in `rows`, and a `sample`."""
-        steps = self._steps(columns)
+    def inspect(
+        self,
+        file: Rows,
+        *,
+        model: Model | None = None,
+        columns: Mapping[str, str] | None = None,
+        base_model: Model | None = None,
+        template: StrPath | None = None,
+        system: str | None = None,
+        max_length: int | None = None,
+        eos: bool = True,
+    ) -> Artifact:
+        """Reads rows into a dataset, whose summary has their `kind`, their number in `rows`, and a `sample`.
+
+        It also has the `reading` of each file, the rows' `characters`, their `duplicates`, and an `example` with its
+        targets. With `model`, `encoded` has the same in its tokens, and what would be `cut` or left `unread`.
+        """
+        steps = self._steps(columns, base_model=base_model, template=template)
         dataset = steps.dataset(file, "rows")
         steps.check_columns()
+        if model is not None:
+            how = encoding(template, max_length, eos, system)
+            found = steps.screen("Encoding the rows", dataset=dataset, model=steps.model(model), encoding=how).summary
+            names = ("skipped", "tokens", "lengths", "max_length", "cut", "first_cut", "unread", "example")
+            dataset.summary["encoded"] = {name: found.get(name) for name in names}
+        elif template or system or max_length or base_model or not eos:
+            raise InputError(
+                "--template, --system, --max-length and the like are about a model's tokens. Give --model."
+            )
         return dataset
 
     def score(
@@ -74,7 +99,9 @@ class Client(Benchmarks):
         output: StrPath | None = None,
         columns: Mapping[str, str] | None = None,
         precision: str = "auto",
+        base_model: Model | None = None,
         template: StrPath | None = None,
+        system: str | None = None,
         max_length: int | None = None,
         eos: bool = True,
         batch_tokens: int | None = None,
@@ -87,11 +114,11 @@ class Client(Benchmarks):
         `aggregate` is "mean", "max", "pooled", "group" or "matrix"; the last two add `scores`, of which a gradient
         method computes `block` in each pass. `checkpoints` are earlier ones of `model`, oldest first.
         """
-        earlier = _robustness.several(checkpoints)
+        earlier = several(checkpoints)
         if output is not None:
-            files = (file for one in (model, *earlier) for file in model_inputs(one))
+            files = (file for one in (model, *earlier) for file in model_inputs(one, base_model))
             _outputs.check_file(output, (pool, reference, template, *files))
-        steps = self._steps(columns, batch_tokens, fresh, workers)
+        steps = self._steps(columns, batch_tokens, fresh, workers, base_model, template)
         rows = steps.dataset(pool, "pool")
         references = None if reference is None else steps.dataset(reference, "references")
         steps.check_columns()
@@ -101,7 +128,7 @@ class Client(Benchmarks):
             model=model,
             checkpoints=earlier,
             scoring={"parameters": parameters, "aggregate": aggregate, "block": block},
-            running={"precision": precision, "encoding": encoding(template, max_length, eos)},
+            running={"precision": precision, "encoding": encoding(template, max_length, eos, system)},
         )
         scores = _scoring.Scoring(steps, plan).run(rows, references)
         return _saved(scores, output)
@@ -115,7 +142,9 @@ class Client(Benchmarks):
         parameters: str | None = None,
         columns: Mapping[str, str] | None = None,
         precision: str = "auto",
+        base_model: Model | None = None,
         template: StrPath | None = None,
+        system: str | None = None,
         max_length: int | None = None,
         eos: bool = True,
         batch_tokens: int | None = None,
@@ -123,8 +152,8 @@ class Client(Benchmarks):
         fresh: bool = False,
     ) -> Artifact:
         """Sketches every row's gradient in `dimensions` bytes. `trace` finds an index of the default size by itself."""
-        steps = self._steps(columns, batch_tokens, fresh, workers)
-        spec = _gradient_spec(steps, pool, model, parameters, precision, encoding(template, max_length, eos))
+        steps = self._steps(columns, batch_tokens, fresh, workers, base_model, template)
+        spec = _gradient_spec(steps, pool, model, parameters, precision, encoding(template, max_length, eos, system))
         return steps.index(dimensions=dimensions, **spec)
 
     def trace(
@@ -142,7 +171,9 @@ class Client(Benchmarks):
         parameters: str | None = None,
         columns: Mapping[str, str] | None = None,
         precision: str = "auto",
+        base_model: Model | None = None,
         template: StrPath | None = None,
+        system: str | None = None,
         max_length: int | None = None,
         eos: bool = True,
         batch_tokens: int | None = None,
@@ -154,12 +185,15 @@ class Client(Benchmarks):
         With an index, only its best `shortlist` rows are scored. `index=False` scores every row even if there is one.
         `report` is an HTML file.
         """
-        inputs, question = (pool, template, *model_inputs(model)), {"prompt": prompt, "completion": completion}
+        inputs, question = (
+            (pool, template, *model_inputs(model, base_model)),
+            {"prompt": prompt, "completion": completion},
+        )
         _outputs.check_files((output,), inputs)
         if report is not None:
             _outputs.check_page(report, inputs)
-        steps = self._steps(columns, batch_tokens, fresh, workers)
-        spec = _gradient_spec(steps, pool, model, parameters, precision, encoding(template, max_length, eos))
+        steps = self._steps(columns, batch_tokens, fresh, workers, base_model, template)
+        spec = _gradient_spec(steps, pool, model, parameters, precision, encoding(template, max_length, eos, system))
         traced = _trace.run(steps, spec, question, index, {"top": top, "shortlist": shortlist})
         if report is not None:
             _trace.write_report(traced, question, report)
@@ -175,11 +209,15 @@ class Client(Benchmarks):
         keep_tokens: int | None = None,
         temperature: float | None = None,
         round_robin: bool = False,
+        group_by: str | None = None,
+        max_share: str | float | None = None,
         seed: int | None = None,
         model: Model | None = None,
         output: StrPath | None = None,
         columns: Mapping[str, str] | None = None,
+        base_model: Model | None = None,
         template: StrPath | None = None,
+        system: str | None = None,
         max_length: int | None = None,
         eos: bool = True,
         fresh: bool = False,
@@ -187,11 +225,12 @@ class Client(Benchmarks):
         """Keeps or drops the highest-scoring rows: a count, or a share such as "10%". The rows stay in pool order.
 
         `keep_tokens` is a budget in `model`'s tokens. With a `temperature` the draw is Gumbel-top-k. With
-        `round_robin`, the references or groups of a score's `scores` take turns to pick.
+        `round_robin`, the references or groups of a score's `scores` take turns to pick. No value of the column
+        `group_by` gets more than `max_share` of what is kept.
         """
         if output is not None:
-            _outputs.check_file(output, (pool, scores, template, *model_inputs(model)))
-        steps = self._steps(columns, fresh=fresh)
+            _outputs.check_file(output, (pool, scores, template, *model_inputs(model, base_model)))
+        steps = self._steps(columns, fresh=fresh, base_model=base_model, template=template)
         rows = steps.dataset(pool, "pool")
         steps.check_columns()
         chosen = steps.select(
@@ -202,9 +241,11 @@ class Client(Benchmarks):
             keep_tokens=keep_tokens,
             temperature=temperature,
             round_robin=round_robin,
+            group_by=group_by,
+            max_share=max_share,
             seed=seed,
             model=steps.model(model) if model is not None and keep_tokens else None,
-            encoding=encoding(template, max_length, eos),
+            encoding=encoding(template, max_length, eos, system),
         )
         return _saved(chosen, output)
 
@@ -217,7 +258,9 @@ class Client(Benchmarks):
         each_epoch: bool = False,
         columns: Mapping[str, str] | None = None,
         precision: str = "auto",
+        base_model: Model | None = None,
         template: StrPath | None = None,
+        system: str | None = None,
         max_length: int | None = None,
         eos: bool = True,
         batch_tokens: int | None = None,
@@ -231,11 +274,15 @@ class Client(Benchmarks):
         `each_epoch`, the checkpoint after each earlier epoch is stored too, and saved as `output`/epoch-N.
         """
         if output is not None:
-            check_model_folder(output, (data, *model_inputs(model)))
-        steps = self._steps(columns, batch_tokens, fresh, workers)
+            check_model_folder(output, (data, *model_inputs(model, base_model)))
+        steps = self._steps(columns, batch_tokens, fresh, workers, base_model, template)
         rows = steps.dataset(data, "data")
         steps.check_columns()
-        spec = {"model": steps.model(model), "precision": precision, "encoding": encoding(template, max_length, eos)}
+        spec = {
+            "model": steps.model(model),
+            "precision": precision,
+            "encoding": encoding(template, max_length, eos, system),
+        }
         if not each_epoch:
             return _saved(steps.train("Training", settings, data=rows, **spec), output)
         *earlier, trained = steps.train_by_epoch("Training", settings, data=rows, **spec)
@@ -246,13 +293,16 @@ class Client(Benchmarks):
     def eval(
         self,
         benchmark: Rows,
-        model: Model | Sequence[Model],
+        model: Model | Sequence[Model] | None = None,
         *,
+        predictions: Rows = None,
         variants: Rows = None,
         metric: str = "acc",
         exclude: Names = None,
         report: StrPath | None = None,
         mode: str | None = None,
+        grader: str | None = None,
+        grader_options: Mapping[str, Any] | None = None,
         limit: int | None = None,
         shots: int | None = None,
         examples: Rows = None,
@@ -260,41 +310,51 @@ class Client(Benchmarks):
         output: StrPath | None = None,
         columns: Mapping[str, str] | None = None,
         precision: str = "auto",
+        base_model: Model | None = None,
         template: StrPath | None = None,
+        system: str | None = None,
         max_length: int | None = None,
+        eos: bool = True,
         batch_tokens: int | None = None,
         workers: int | None = None,
         fresh: bool = False,
     ) -> Artifact:
         """Measures a model. The summary has `metrics` and their 95% `intervals`, and the records are the items' marks.
 
-        `benchmark` may also be "lm-eval:TASK". `mode` is "likelihood", "letter" or "generation".
+        `model` may also be "endpoint:NAME", or be left out for saved `predictions`. `benchmark` may be "lm-eval:TASK";
+        or a list, and the result is then the first's, with every one's summary in `benchmarks`. `mode` is "likelihood",
+        "letter", "generation" or "loss". `grader` is "exact", "number", "regex", or your own as "FILE.py:Class".
 
         With `variants`, one set or a list of two, `model` may be a list. `metrics` then also has the first model's oa,
         ara, rla, cra and strict, counted by `metric`; `sets` has them for every set, model and type; and the records
         are pairs of an original and a variant. `exclude` holds ids of originals, and `report` is an HTML file.
         """
-        models, sets = _robustness.several(model), _robustness.several(variants)
-        inputs = (benchmark, examples, template, *sets, *(file for one in models for file in model_inputs(one)))
+        sources, models, sets = several(benchmark), several(model), several(variants)
+        _evaluation.check(sources, models, predictions, variants is not None, output is not None)
+        if variants is not None and not sets:
+            raise InputError("The list of variants is empty. Give at least one.")
+        if not sets and (len(models) > 1 or report is not None or exclude is not None or metric != "acc"):
+            raise InputError("Several models, --report, --exclude and --metric go with --variants. Give that too.")
+        files = [file for one in models for file in model_inputs(one, base_model)]
+        inputs = (*_evaluation.files(sources), predictions, examples, template, *sets, *files)
         _outputs.check_files((output,), inputs)
-        steps = self._steps(columns, batch_tokens, fresh, workers)
+        if report is not None:
+            _outputs.check_page(report, inputs)
+        steps = self._steps(columns, batch_tokens, fresh, workers, base_model, template)
         settings = {"mode": mode, "limit": limit, "shots": shots, "max_new_tokens": max_new_tokens}
-        spec: dict[str, Any] = {**settings, "precision": precision, "encoding": encoding(template, max_length, None)}
-        if not models or (variants is not None and not sets):
-            raise InputError(f"The list of {'variants' if models else 'models'} is empty. Give at least one.")
+        running = {"precision": precision, "encoding": encoding(template, max_length, eos, system)}
+        benchmarks = _evaluation.read(
+            steps, sources, examples, settings | running | steps.grading(grader, grader_options)
+        )
         if sets:
-            if report is not None:
-                _outputs.check_page(report, inputs)
             measured = _robustness.run(
-                steps, benchmark, examples, models, sets, metric=metric, exclude=exclude, report=report, settings=spec
+                steps, benchmarks[0], models, sets, metric=metric, exclude=exclude, report=report
             )
             return _saved(measured, output)
-        if len(models) > 1 or report is not None or exclude is not None or metric != "acc":
-            raise InputError("Several models, --report, --exclude and --metric go with --variants. Give that too.")
-        items, worked = steps.test_items(benchmark, examples, shots)
+        saved = None if models else steps.dataset(predictions, "predictions", "PART_PREDICTIONS")
         steps.check_columns()
-        result = steps.evaluate("Evaluating", benchmark=items, model=steps.model(models[0]), examples=worked, **spec)
-        return _saved(result, output)
+        subject = steps.subject(models[0]) if models else {"predictions": saved}
+        return _saved(_evaluation.run(steps, benchmarks, subject), output)
 
     def curate(
         self,
@@ -305,6 +365,7 @@ class Client(Benchmarks):
         *,
         output: StrPath | None = None,
         method: str = "auto",
+        score_model: Model | None = None,
         parameters: str | None = None,
         options: Mapping[str, Any] | None = None,
         aggregate: str | None = None,
@@ -313,18 +374,26 @@ class Client(Benchmarks):
         keep: int | str | None = None,
         keep_tokens: int | None = None,
         temperature: float | None = None,
+        group_by: str | None = None,
+        max_share: str | float | None = None,
+        dedupe: bool = False,
         keep_leaks: bool = False,
         draws: int = 3,
         train: bool = True,
-        metric: str = "acc",
+        dry_run: bool = False,
+        metric: str | None = None,
         mode: str | None = None,
+        grader: str | None = None,
+        grader_options: Mapping[str, Any] | None = None,
         limit: int | None = None,
         shots: int | None = None,
         examples: Rows = None,
         max_new_tokens: int | None = None,
         columns: Mapping[str, str] | None = None,
         precision: str = "auto",
+        base_model: Model | None = None,
         template: StrPath | None = None,
+        system: str | None = None,
         max_length: int | None = None,
         eos: bool = True,
         batch_tokens: int | None = None,
@@ -335,30 +404,38 @@ class Client(Benchmarks):
         """Chooses rows, by default 10%, and tests them against BM25's choice, random draws and no training.
 
         It returns the summary, and writes selected.jsonl, summary.json and report.html into `output`. With
-        `train=False` it stops once the rows are chosen. Other arguments are those of the steps above.
+        `train=False` it stops once the rows are chosen. With `dry_run` it writes nothing, and returns the `plan`
+        with its `seconds` and `peak_bytes`. Of a list of benchmarks the first decides, and the rest are
+        `other_benchmarks`. `score_model` scores in `model`'s place. Other arguments are those of the steps above.
         """
+        steps = self._steps(columns, batch_tokens, fresh, workers, base_model, template)
         plan = _curate.Plan(
             pool=pool,
             reference=reference,
-            benchmark=benchmark,
+            benchmarks=several(benchmark),
             examples=examples,
             model=model,
+            score_model=score_model,
             options=options,
             method=method,
             scoring={"parameters": parameters, "aggregate": aggregate, "block": block},
             round_robin=round_robin,
             budget={"keep": "10%" if keep is None and keep_tokens is None else keep, "keep_tokens": keep_tokens},
+            groups={"group_by": group_by, "max_share": max_share},
+            dedupe=dedupe,
             temperature=temperature,
             keep_leaks=keep_leaks,
             draws=draws,
             train=train,
+            dry_run=dry_run,
             training=settings,
-            evaluation={"mode": mode, "limit": limit, "shots": shots, "max_new_tokens": max_new_tokens},
+            evaluation={"mode": mode, "limit": limit, "shots": shots, "max_new_tokens": max_new_tokens}
+            | steps.grading(grader, grader_options),
             metric=metric,
             precision=precision,
-            encoding=encoding(template, max_length, eos),
+            encoding=encoding(template, max_length, eos, system),
         )
-        return _curate.run(self._steps(columns, batch_tokens, fresh, workers), plan, output)
+        return _curate.run(steps, plan, output)
 
     def demo(self, output: StrPath = "rowsift-demo", *, precision: str = "auto", fresh: bool = False) -> dict[str, Any]:
         """Runs `curate` on a small model-written sample, with pythia-70m."""
@@ -515,9 +592,19 @@ class Client(Benchmarks):
         batch_tokens: int | None = None,
         fresh: bool = False,
         workers: int | None = None,
+        base_model: Model | None = None,
+        template: StrPath | None = None,
     ) -> VariantSteps:
         execution = build(common_pb2.Execution, batch_tokens=batch_tokens, workers=workers)
-        return VariantSteps(self._connection, execution, progress=self._progress, columns=columns, fresh=fresh)
+        return VariantSteps(
+            self._connection,
+            execution,
+            progress=self._progress,
+            columns=columns,
+            fresh=fresh,
+            base_model=base_model,
+            template=template,
+        )
 
 
 def _gradient_spec(

@@ -16,9 +16,9 @@ import grpc
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
-from rowsift import _method_files
-from rowsift._method_files import MethodFile
+from rowsift import _plugin_files
 from rowsift._places import StrPath
+from rowsift._plugin_files import PluginFile
 from rowsift._server import Server
 from rowsift._terminal import log, printable
 from rowsift._wire import CHUNK_BYTES, CLIENT_OPTIONS, ERROR_DOMAIN, SERVICE_HEADER, SERVICES, TLS_SCHEME, is_local
@@ -104,7 +104,7 @@ class Connection:
         # Where each uploaded model came from, so that a saved adapter can name its base.
         self.model_folders: dict[str, Path] = {}
         # The source of each method's file, as it was when the local server started.
-        self._sources: dict[MethodFile, bytes] = {}
+        self._sources: dict[tuple[str, PluginFile], bytes] = {}
         self._closed = False
         self._attach(self._local.address if self._local else target or "")
 
@@ -122,20 +122,25 @@ class Connection:
         self.variantgen = variantgen_pb2_grpc.VariantGenServiceStub(channel["variantgen"])
         self.variantqual = variantqual_pb2_grpc.VariantQualServiceStub(channel["variantqual"])
 
-    def method_name(self, method: str) -> str:
-        """The server's name for a method. For FILE.py:Class, new or edited, the local server is started again."""
-        if not _method_files.is_file(method):
-            return method
-        file = MethodFile.parse(method)
+    def plugin_name(self, noun: str, name: str) -> str:
+        """The server's name for a method or a grader. For FILE.py:Class, new or edited, the local server restarts."""
+        if not _plugin_files.is_file(name):
+            return name
+        file = PluginFile.parse(name)
         if not self._local:
             raise InputError(
-                f"{method} is code on this machine, and a server runs no code that a request names. Leave out --target "
-                f"and unset ROWSIFT_TARGET; or start the server with {_method_files.VARIABLE}={method}, and give "
-                f"--method {file.name}."
+                f"{name} is code on this machine, and a server runs no code that a request names. Leave out --target "
+                f"and unset ROWSIFT_TARGET; or start the server with {_plugin_files.VARIABLES[noun]}={name}, and give "
+                f"--{noun} {file.name}."
             )
-        sources = {one: one.read() for one in (*(old for old in self._sources if old.path.is_file()), file)}
+        sources = {
+            one: one[1].read() for one in (*(old for old in self._sources if old[1].path.is_file()), (noun, file))
+        }
         if sources != self._sources and not self._closed:
-            settings = {_method_files.VARIABLE: ",".join(map(str, _method_files.configured(sources).values()))}
+            settings = {}
+            for kind, variable in _plugin_files.VARIABLES.items():
+                files = _plugin_files.configured(kind, (one for own, one in sources if own == kind))
+                settings[variable] = ",".join(map(str, files.values()))
             # The old one goes only once the new one is up, so that a failure leaves the client as it was.
             started = Server((), None, self._local._store, self._token, settings)
             self._detach()

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from rowsift._wire import PICKLED_WEIGHTS
 from rowsift.errors import InputError, RowsiftError, _from_reason, _writing
 
 # How torch's files start: its zip archive, and the bare pickle of its older format.
@@ -40,6 +41,18 @@ def without_pickles(files: Mapping[str, Path]) -> Iterator[dict[str, Path]]:
                 plain[name] = Path(folder, f"{number}.json")
                 run("scores", path, plain[name])
         yield plain
+
+
+@contextmanager
+def with_safe_weights(folder: Path, files: Mapping[str, Path]) -> Iterator[Mapping[str, Path]]:
+    """A model's files, with safetensors in place of weights that are only there as pickles."""
+    has_weights = any(name.endswith(".safetensors") for name in files)
+    if has_weights or not any(PICKLED_WEIGHTS.fullmatch(one.name) for one in folder.iterdir()):
+        yield files
+        return
+    with _writing("a temporary file"), tempfile.TemporaryDirectory(prefix="rowsift-") as converted:
+        run("weights", folder, converted)
+        yield {**files, **{one.name: one for one in sorted(Path(converted).iterdir())}}
 
 
 def _is_torch(path: Path) -> bool:

@@ -16,9 +16,9 @@ from rowsift.errors import InputError, _writing
 def check_file(output: StrPath, inputs: Iterable[object] = ()) -> Path:
     """Finds what is wrong with an output file before any work is done."""
     path = expanded(output)
-    if format_of(path.name) in (None, "text"):
+    if format_of(path.name) in (None, "text", "excel"):
         raise InputError(
-            f"Cannot tell which format {path} should have. End it in .parquet, .jsonl, .json, .csv or .tsv."
+            f"Cannot write {path} in the format of its name. End it in .parquet, .jsonl, .json, .csv or .tsv."
         )
     _check_place(path, inputs)
     return path

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ _ARTIFACT = re.compile(r"(dataset|scores|index|trace|model|result|comparison|ver
 _HUB = re.compile(
     r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>[\w./-]+))?(:(?P<config>[\w.-]*)(:(?P<split>\w+))?)?"
 )
+_ENDPOINT = "endpoint:"
 # What `datasets` and other tools keep beside the rows.
 _NOT_ROWS = re.compile(r"(dataset_(infos?|dict)|state)\.json|(readme|licen[cs]e|notice)(\..*)?", re.IGNORECASE)
 
@@ -48,7 +50,7 @@ def data_files(path: Path) -> dict[str, Path]:
     if not path.is_dir():
         return {escaped(path.name): path}
     names = [one.relative_to(path) for one in path.rglob("*") if one.is_file()]
-    names = [one for one in names if not any(part.startswith((".", "__")) for part in one.parts)]
+    names = [one for one in names if not any(part.startswith((".", "__", "~$")) for part in one.parts)]
     names = [one for one in names if format_of(one.name) and not _NOT_ROWS.fullmatch(one.name)]
     if not names:
         raise InputError(f"{path} has no file of rows. Give a folder with files that end in {', '.join(FORMATS)}.")
@@ -75,8 +77,22 @@ def model_files(folder: Path) -> dict[str, Path]:
         raise InputError(f"{folder} is a file. Give the model's folder, as save_pretrained wrote it.")
     files = {one.name: one for one in sorted(folder.iterdir()) if one.is_file() and MODEL_FILES.fullmatch(one.name)}
     if not files.keys() & {"config.json", "adapter_config.json"}:
-        raise InputError(f"{folder} has no config.json. Give the folder that save_pretrained wrote.")
+        steps = [one for one in folder.glob("checkpoint-*") if one.name.removeprefix("checkpoint-").isdecimal()]
+        last = max(steps, key=lambda one: int(one.name.removeprefix("checkpoint-")), default=None)
+        remedy = f"one of its checkpoints, such as {last}" if last else "the folder that save_pretrained wrote"
+        raise InputError(f"{folder} has no config.json. Give {remedy}.")
     return files
+
+
+def several(given: Any) -> list[Any]:
+    """One source or a list of them. A list of records is one source."""
+    is_list = isinstance(given, list | tuple) and not any(isinstance(one, Mapping) for one in given[:1])
+    return list(given) if is_list else [] if given is None else [given]
+
+
+def endpoint_name(model: object) -> str | None:
+    is_hosted = isinstance(model, str) and model.startswith(_ENDPOINT) and not as_path(model)
+    return str(model).removeprefix(_ENDPOINT) if is_hosted else None
 
 
 def adapter_base(folder: Path) -> str | Path | None:
@@ -91,12 +107,21 @@ def adapter_base(folder: Path) -> str | Path | None:
     return base
 
 
-def model_inputs(model: object) -> list[Path]:
+def has_template(files: Mapping[str, Path]) -> bool:
+    """Whether a model's files hold a chat template."""
+    settings = files.get("tokenizer_config.json")
+    with suppress(OSError, ValueError, AttributeError):
+        if settings and json.loads(settings.read_bytes()).get("chat_template"):
+            return True
+    return "chat_template.jinja" in files
+
+
+def model_inputs(model: object, base: object = None) -> list[Path]:
     """The local files that a model is made of, with its base's."""
     folder = as_path(model)
     if not (folder and folder.is_dir()):
         return []
-    return [*model_files(folder).values(), *model_inputs(adapter_base(folder))]
+    return [*model_files(folder).values(), *model_inputs(base or adapter_base(folder))]
 
 
 def _flat_table(frame: Any) -> pa.Table | None:

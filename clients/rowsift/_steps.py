@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from rowsift import _converters, _sources, _terminal
-from rowsift._artifact import Artifact, check_base
+from rowsift._artifact import RECEIPT, Artifact, check_base
 from rowsift._connection import Connection
 from rowsift._places import StrPath
 from rowsift._wire import MOMENTS_FILE, STEPS_FILE, file_digest, to_struct
@@ -39,14 +39,18 @@ def build(kind: type[M], **fields: Any) -> M:
     return kind(**values)
 
 
-def encoding(template: StrPath | None, max_length: int | None, eos: bool | None) -> common_pb2.Encoding:
+def encoding(
+    template: StrPath | None, max_length: int | None, eos: bool | None, system: str | None = None
+) -> common_pb2.Encoding:
     """A template is a built-in name, a file or Jinja source."""
     if template not in ("model", "plain", "datelm") and (path := _sources.as_path(template)):
         try:
             template = path.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise InputError(f"Cannot read the template {path}: {error}. Give a Jinja file in UTF-8.") from None
-    return build(common_pb2.Encoding, template=template and str(template), max_length=max_length, eos=eos)
+    return build(
+        common_pb2.Encoding, template=template and str(template), max_length=max_length, eos=eos, system=system
+    )
 
 
 class Steps:
@@ -58,14 +62,36 @@ class Steps:
         progress: bool,
         columns: Mapping[str, str] | None = None,
         fresh: bool = False,
+        base_model: Any = None,
+        template: StrPath | None = None,
     ) -> None:
+        """`base_model` is for every adapter, and `template` says whether the user has given their format."""
+        self._base_model, self._has_template = base_model, template is not None
         self._to, self._progress = connection, progress
         self._columns, self._mapped = dict(columns or {}), set[str]()
         self._seen_columns: dict[str, None] = {}
         self._salt = uuid.uuid4().hex if fresh else ""
         self._execution = execution
         self.notices: list[str] = []
-        self._quiet = False
+        self._quiet, self._subject = False, ""
+
+    @contextmanager
+    def about(self, name: str | None) -> Iterator[None]:
+        """For a step whose notices would not say which of several inputs they are about."""
+        self._subject = f"{name}: " if name else ""
+        try:
+            yield
+        finally:
+            self._subject = ""
+
+    @contextmanager
+    def anew(self) -> Iterator[None]:
+        """Meanwhile no stored result is used."""
+        salt, self._salt = self._salt, uuid.uuid4().hex
+        try:
+            yield
+        finally:
+            self._salt = salt
 
     @contextmanager
     def quiet(self) -> Iterator[None]:
@@ -77,7 +103,7 @@ class Steps:
             self._quiet = False
 
     def notice(self, text: str) -> None:
-        if text not in self.notices and not self._quiet:
+        if (text := self._subject + text) not in self.notices and not self._quiet:
             self.notices.append(text)
             _terminal.log.warning(_terminal.printable(text))
 
@@ -133,34 +159,70 @@ class Steps:
         request = artifacts_pb2.ImportScoresRequest(spec=artifacts_pb2.ImportScoresSpec(files=files))
         return self._run("Reading the scores", self._to.artifacts.ImportScores, request)
 
-    def model(self, source: Any, *, with_training: bool = False) -> Artifact:
-        """`with_training` also sends a folder's optimiser state, which is twice the size of what was trained."""
+    def subject(self, source: Any) -> dict[str, Any]:
+        """The part of an evaluation's spec that says what answers."""
+        name = _sources.endpoint_name(source)
+        return {"model": self.model(source)} if name is None else {"endpoint": name}
+
+    def model(self, source: Any, *, with_training: bool = False, own_base: bool = False) -> Artifact:
+        """`with_training` also sends a folder's optimiser state, which is twice the size of what was trained.
+
+        `own_base` is for a model that the user's --base-model is not about.
+        """
+        if _sources.endpoint_name(source) is not None:
+            raise InputError(f"{source} is a hosted model, which only `eval` can use. Give one whose weights you have.")
+        given, folder = None if own_base else self._base_model, _sources.as_path(source)
         if found := self._existing(source, "model"):
-            return found
-        if not isinstance(source, str | os.PathLike):
+            model = found
+        elif not isinstance(source, str | os.PathLike):
             raise InputError(f"Cannot use a {type(source).__name__} as the model. Give its folder or its hub id.")
-        if folder := _sources.as_path(source):
-            files, named = _sources.model_files(folder), _sources.adapter_base(folder)
-            if with_training:
-                files |= {name: folder / name for name in (MOMENTS_FILE, STEPS_FILE) if (folder / name).is_file()}
-            base = self.model(named) if named else None
-            if base:
-                check_base(folder, base)
-            spec = build(artifacts_pb2.ImportModelSpec, files=self._upload(files), base=base)
+        elif folder:
+            model = self._import_folder(folder, given, with_training)
         else:
             parts = _sources.hub_parts(source, "model")
-            spec = build(artifacts_pb2.ImportModelSpec, hub={"repo": parts["repo"], "revision": parts.get("revision")})
-        model = self._run(
-            "Fetching the model", self._to.artifacts.ImportModel, artifacts_pb2.ImportModelRequest(spec=spec)
-        )
-        if folder:
-            self._to.model_folders[model.id] = folder.resolve()
+            hub = {"repo": parts["repo"], "revision": parts.get("revision")}
+            model = self._import_model(hub=hub, base=given and self.model(given, own_base=True))
+        if given is not None and (found or "base" not in model.summary):
+            self.notice(f"--base-model is for an adapter from another trainer, and is not used for {source}.")
         return model
 
+    def _import_folder(self, folder: Path, given_base: Any, with_training: bool) -> Artifact:
+        files, base = _sources.model_files(folder), None
+        if with_training:
+            files |= {name: folder / name for name in (MOMENTS_FILE, STEPS_FILE) if (folder / name).is_file()}
+            if MOMENTS_FILE not in files and (folder / "optimizer.pt").exists():
+                self.notice(
+                    f"{folder / 'optimizer.pt'} does not say which weights its moments are for, and is not read."
+                )
+        if "adapter_config.json" in files:
+            if named := given_base or _sources.adapter_base(folder):
+                base = self.model(named, own_base=True)
+            if base and not given_base:
+                check_base(folder, base)
+            if not (self._has_template or (folder / RECEIPT).exists() or _sources.has_template(files)):
+                self.notice(
+                    f"{folder} does not say which prompt format it was trained in. Its base model's chat template is "
+                    "used, or with none the bare text. If it had another, give that with --template and --system."
+                )
+        with _converters.with_safe_weights(folder, files) as safe:
+            model = self._import_model(files=self._upload(safe), base=base)
+        self._to.model_folders[model.id] = folder.resolve()
+        return model
+
+    def _import_model(self, **spec: Any) -> Artifact:
+        request = artifacts_pb2.ImportModelRequest(spec=build(artifacts_pb2.ImportModelSpec, **spec))
+        return self._run("Fetching the model", self._to.artifacts.ImportModel, request)
+
     def method(self, name: str) -> scoring_pb2.Method | None:
-        name = self._to.method_name(name)
+        name = self._to.plugin_name("method", name)
         listed = self._to.call(self._to.scoring.ListMethods, scoring_pb2.ListMethodsRequest()).methods
         return next((one for one in listed if one.name == name), None)
+
+    def grading(self, grader: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
+        return {
+            "grader": grader and self._to.plugin_name("grader", grader),
+            "grader_options": to_struct(options) if options else None,
+        }
 
     def score(self, label: str, options: Mapping[str, Any] | None, **spec: Any) -> Artifact:
         scores = self._run(label, self._to.scoring.Score, self._score_request(options, spec))
@@ -193,7 +255,7 @@ class Steps:
         budgets = [name for name in ("keep", "drop", "keep_tokens") if spec.get(name) is not None]
         if len(budgets) > 1:
             raise InputError(f"--{budgets[0]} and --{budgets[1].replace('_', '-')} are both given. Give one of them.")
-        spec |= {name: str(spec[name]) for name in budgets if name != "keep_tokens"}
+        spec |= {name: str(spec[name]) for name in ("keep", "drop", "max_share") if spec.get(name) is not None}
         request = selection_pb2.SelectRequest(spec=build(selection_pb2.SelectSpec, **spec), salt=self._salt)
         return self._run("Selecting", self._to.selection.Select, request)
 
@@ -258,7 +320,9 @@ class Steps:
                 show(job.progress)
 
             job = self._to.run(method, request, seen)
-            return Artifact(self._to, job.artifact, job.seconds)
+            artifact = Artifact(self._to, job.artifact, job.seconds)
+            artifact._peak_bytes = job.peak_bytes
+            return artifact
 
     def _existing(self, source: Any, kind: str) -> Artifact | None:
         if not (isinstance(source, Artifact) or _sources.is_artifact_id(source)):

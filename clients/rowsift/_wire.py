@@ -25,6 +25,7 @@ MODEL_FILES = re.compile(
     r"(adapter_)?model.*\.safetensors(\.index\.json)?|(adapter_|generation_|tokenizer_)?config\.json|tokenizer\..*"
     r"|(vocab|added_tokens|special_tokens_map|chat_template|sage)\.json|(merges|vocab)\.txt|.*\.(jinja|model)"
 )
+PICKLED_WEIGHTS = re.compile(r"(adapter_model|pytorch_model(-\d+-of-\d+)?)\.bin")
 
 _KEEPALIVE_MS = 60_000
 _SIZES = [("grpc.max_send_message_length", MESSAGE_BYTES), ("grpc.max_receive_message_length", MESSAGE_BYTES)]

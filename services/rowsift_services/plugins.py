@@ -1,4 +1,4 @@
-"""What a scoring method or a variant type imports. This is the only public module of `rowsift_services`."""
+"""What a scoring method, a grader or a variant type imports. This is the only public module of `rowsift_services`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from rowsift.errors import InputError
 if TYPE_CHECKING:
     from rowsift_services.modeling.factors import RowGradients
 
-__all__ = ["AGGREGATES", "Arrays", "InputError", "Item", "Method", "Pass", "Plan", "Shard", "VariantType"]
+__all__ = ["AGGREGATES", "Arrays", "Grader", "InputError", "Item", "Method", "Pass", "Plan", "Shard", "VariantType"]
 
 Arrays = Mapping[str, NDArray[Any]]
 # For a method whose last pass returns a column for each line of `Shard.weights`.
@@ -262,3 +262,19 @@ class VariantType:
     def disassemble(self, original: Item, variant: Item) -> Mapping[str, str] | None:
         """The texts that would assemble into a variant like this one, if any. The generator is trained on them."""
         return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grader:
+    """Marks generated answers. Its fields are its options, which `--grader-option KEY=VALUE` sets."""
+
+    # Raise it with any change to the marks that does not show in the plug-in's own files.
+    version: ClassVar[str] = "1"
+
+    def extract(self, output: str) -> str | None:
+        """The answer in a model's output, which is already without its reasoning block. None if there is none."""
+        return output.strip() or None
+
+    def grade(self, answer: str, expected: str, record: Mapping[str, Any]) -> bool | float:
+        """Whether the answer is right, or a mark from 0 to 1. `record` is the test item, with all its columns."""
+        raise NotImplementedError

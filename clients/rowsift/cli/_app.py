@@ -32,7 +32,7 @@ AnyModel = Annotated[str | None, MODEL]
 File = Annotated[str, Option("-o", "--output", metavar="OUT", help="A .parquet, .jsonl, .json, .csv or .tsv file.")]
 Folder = Annotated[str, Option("-o", "--output", metavar="DIR", help="The folder to write.")]
 Limit = Annotated[int, Option("--limit", min=1, help="List at most this many.")]
-BENCHMARK = "Test items: a file, a folder, a hub id, or lm-eval:TASK."
+BENCHMARK = "Test items: a file, a folder, a hub id, or lm-eval:TASK. Give any number, each also as MODE:FILE."
 
 Say = Callable[[dict[str, Any], Callable[[dict[str, Any]], str]], None]
 

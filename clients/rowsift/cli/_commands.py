@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from rowsift.cli import _flags as flags
-from rowsift.cli import _variant_views
+from rowsift.cli import _inspect_views, _variant_views
 from rowsift.cli import _views as views
 from rowsift.cli._app import BENCHMARK, AnyModel, File, Folder, Model, Pool, Reference, app, flat, session
 from rowsift.cli._flags import taking
@@ -47,7 +47,7 @@ def curate(
     pool: Pool,
     output: Folder,
     reference: Reference = None,
-    benchmark: Annotated[str | None, Option("--benchmark", metavar="BENCHMARK", help=BENCHMARK)] = None,
+    benchmark: Annotated[list[str] | None, Option("--benchmark", metavar="BENCHMARK", help=BENCHMARK)] = None,
     model: AnyModel = None,
     **given: Any,
 ) -> None:
@@ -55,7 +55,7 @@ def curate(
     with session(given) as (client, say):
         say(
             client.curate(pool, reference, benchmark, model, output=output, **given) | {"output": output},
-            views.curation,
+            views.plan if given["dry_run"] else views.curation,
         )
 
 
@@ -68,11 +68,15 @@ def demo(output: Folder = "rowsift-demo", **given: Any) -> None:
 
 
 @app.command()
-@taking(flags.COLUMNS, flags.EVERYWHERE)
-def inspect(file: Annotated[str, Argument(metavar="FILE", help="A file, a folder or a hub id.")], **given: Any) -> None:
-    """Show how a file of rows is read."""
+@taking(flags.COLUMNS, flags.ENCODING, flags.EVERYWHERE)
+def inspect(
+    file: Annotated[str, Argument(metavar="FILE", help="A file, a folder or a hub id.")],
+    model: AnyModel = None,
+    **given: Any,
+) -> None:
+    """Show how a file of rows is read, and with --model, what that model would learn from it."""
     with session(given) as (client, say):
-        say(flat(client.inspect(file, **given)), views.dataset)
+        say(flat(client.inspect(file, model=model, **given)), _inspect_views.dataset)
 
 
 @app.command()
@@ -112,21 +116,26 @@ def train(
 
 @app.command("eval")
 @taking(
-    flags.ROBUSTNESS, flags.EVALUATION, flags.COLUMNS, flags.PROMPTING, flags.RUNNING, flags.WORKERS, flags.EVERYWHERE
+    flags.ROBUSTNESS, flags.EVALUATION, flags.COLUMNS, flags.ENCODING, flags.RUNNING, flags.WORKERS, flags.EVERYWHERE
 )
 def evaluate(
-    benchmark: Annotated[str, Argument(metavar="BENCHMARK", help=BENCHMARK)],
+    benchmark: Annotated[list[str], Argument(metavar="BENCHMARK", help=BENCHMARK)],
     model: Annotated[
-        list[str],
-        Option("--model", metavar="MODEL", help="A hub id, a folder or an artifact. With --variants, give any number."),
-    ],
+        list[str] | None,
+        Option(
+            "--model",
+            metavar="MODEL",
+            help="A hub id, a folder, an artifact or endpoint:NAME. With --variants, any number.",
+        ),
+    ] = None,
+    predictions: Annotated[str | None, Option("--predictions", metavar="FILE", help="Saved answers to grade.")] = None,
     output: Annotated[str | None, Option("-o", "--output", metavar="OUT", help="A file for each item's mark.")] = None,
     **given: Any,
 ) -> None:
-    """Measure a model's accuracy, and how much of it survives variants, with intervals."""
+    """Measure a model's accuracy or loss, and how much of it survives variants, with intervals."""
     view = _variant_views.robustness if "variants" in given else views.result
     with session(given) as (client, say):
-        say(flat(client.eval(benchmark, model, output=output, **given), output=output), view)
+        say(flat(client.eval(benchmark, model, predictions=predictions, output=output, **given), output=output), view)
 
 
 @app.command()

@@ -27,9 +27,13 @@ def taking(*groups: Flags) -> Callable[[Callable[..., None]], Callable[..., None
         @functools.wraps(command)
         def call(**values: Any) -> None:
             given = {name: value for name, value in values.items() if name in named or value not in (None, [])}
-            for name, spelling in (("columns", "--column"), ("options", "--option")):
+            for name, spelling in (
+                ("columns", "--column"),
+                ("options", "--option"),
+                ("grader_options", "--grader-option"),
+            ):
                 if name in given:
-                    given[name] = _pairs(spelling, given[name], typed=name == "options")
+                    given[name] = _pairs(spelling, given[name], typed=name != "columns")
             command(**given)
 
         own = [one for one in inspect.signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
@@ -77,7 +81,12 @@ PROMPTING = [
     flag("template", str, "A chat template: model, plain, datelm or a Jinja file.", metavar="NAME|FILE"),
     flag("max_length", int, "Cut rows to this many tokens."),
 ]
-ENCODING = [*PROMPTING, flag("eos", bool | None, "Whether end-of-text is a target. [default: eos]", "--eos/--no-eos")]
+ENCODING = [
+    flag("base_model", str, "An adapter's base, in place of the one that it names.", metavar="MODEL"),
+    *PROMPTING,
+    flag("system", str, "A system prompt for rows that have none.", metavar="TEXT"),
+    flag("eos", bool | None, "Whether end-of-text is a target. [default: eos]", "--eos/--no-eos"),
+]
 
 PARAMETERS = [
     flag(
@@ -118,6 +127,8 @@ BUDGET = [
     flag("keep_tokens", int, "Keep the best rows that fit this many of the model's tokens."),
     flag("temperature", float, "Draw by Gumbel-top-k, for variety. [default: plain top-k]"),
     flag("round_robin", bool, "The references or groups take turns to pick.", default=False),
+    flag("group_by", str, "A column of the pool, for --max-share.", metavar="COLUMN"),
+    flag("max_share", str, "The most of what is kept that one group may have.", metavar="P%"),
 ]
 TRAINING = [
     flag("tuning", str, "lora (default) or full.", metavar="NAME"),
@@ -139,7 +150,10 @@ TRAINING = [
     flag("seed", int, "Seeds the adapter, the order of rows and any random draw. [default: 0]"),
 ]
 CURATION = [
-    flag("metric", str, "What the verdict is about. [default: acc]", metavar="acc|acc_norm"),
+    flag("score_model", str, "Score with this model, and train --model.", metavar="MODEL"),
+    flag("dedupe", bool, "Leave out rows that repeat an earlier one.", default=False),
+    flag("dry_run", bool, "Print the plan, with its time and memory from a timed sample.", default=False),
+    flag("metric", str, "What the verdict is about. [default: acc, or loss by --mode]", metavar="acc|acc_norm|loss"),
     flag("draws", int, "Random draws to train on. More of them narrow the interval. [default: 3]"),
     flag("keep_leaks", bool, "Use rows that hold a test item.", default=False),
     flag(
@@ -151,10 +165,12 @@ CURATION = [
 ]
 EVALUATION = [
     flag("limit", int, "Use only the first test items."),
-    flag("mode", str, "likelihood, letter or generation. [default: generation for free answers]", metavar="NAME"),
+    flag("mode", str, "likelihood, letter, generation or loss. [default: by the kind of item]", metavar="NAME"),
+    flag("grader", str, "What marks free answers: exact, number, regex or your own.", metavar="NAME|FILE.py:Class"),
+    flag("grader_options", list[str], "A setting of the grader.", "--grader-option", metavar="KEY=VALUE"),
     flag("shots", int, "Worked examples before each question. [default: up to 8 for generation, else 0]"),
     flag("examples", str, "Where they come from. [default: the benchmark folder's own]", metavar="FILE"),
-    flag("max_new_tokens", int, "The longest generated answer. [default: 512]"),
+    flag("max_new_tokens", int, "The longest generated answer. [default: 512; for an endpoint, 4096]"),
 ]
 
 EXCLUDE = [flag("exclude", str, "Ids of originals to leave out, joined by commas.", metavar="IDS")]

@@ -1,10 +1,12 @@
 """Each command's result as text for a person. `--json` prints the same values."""
 
 import json
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from rowsift import _figures
+from rowsift._terminal import duration
 
 Result = dict[str, Any]
 
@@ -27,27 +29,19 @@ def counted(counts: dict[str, int]) -> str:
     return ", ".join(f"{name} ({count:,})" for name, count in counts.items())
 
 
-def _difference(one: Result | None) -> str:
-    return f"{100 * one['value']:+.1f} ({100 * one['low']:+.1f} to {100 * one['high']:+.1f})" if one else ""
+def _value(number: float, metric: str) -> str:
+    return _figures.value(number, metric) + "%" * _figures.is_share(metric)
+
+
+def _difference(one: Result | None, metric: str) -> str:
+    return (
+        "{} ({} to {})".format(*(_figures.change(one[key], metric) for key in ("value", "low", "high"))) if one else ""
+    )
 
 
 def fields(result: Result) -> str:
     shown = {name: value for name, value in result.items() if value not in (None, "", [], {})}
     return table(*((name, one if isinstance(one, str) else json.dumps(one)) for name, one in shown.items()))
-
-
-def dataset(result: Result) -> str:
-    facts = {
-        "rows": f"{result['rows']:,}"
-        + (f", of which {result['skipped']:,} cannot be used" if result["skipped"] else ""),
-        "kind": counted(result["kinds"]),
-        "layout": counted(result.get("layouts", {})),
-        "columns": ", ".join(result.get("columns", [])),
-        "artifact": short(result["id"]),
-    }
-    return "\n\n".join(
-        [fields(facts), *(textwrap.indent(text, "| ", lambda _: True) for text in result.get("sample", []))]
-    )
 
 
 def scores(result: Result) -> str:
@@ -72,29 +66,57 @@ def training(result: Result) -> str:
 
 
 def result(result: Result) -> str:
+    if "benchmarks" in result:
+        return "\n\n".join(f"{one['name']}\n{_measures(one)}" for one in result["benchmarks"])
+    return _measures(result)
+
+
+def _measures(result: Result) -> str:
     rows = [
-        (name, f"{100 * result['metrics'][name]:.1f}%", f"{100 * low:.1f} to {100 * high:.1f}")
-        for name, (low, high) in result["intervals"].items()
+        (name, _value(result["metrics"][name], name), " to ".join(_figures.value(end, name) for end in ends))
+        for name, ends in result["intervals"].items()
     ]
     how = f"{result['items']:,} items, by {' and '.join(result['modes'])}, {result['shots']}-shot"
+    if "right" in result:
+        how += f": {result['right']:,} right, {result['wrong']:,} wrong, {result['unparsed']:,} with no answer"
     return f"{table(('metric', 'value', '95% interval'), *rows)}\n\n{how} ({short(result['id'])})"
 
 
 def curation(result: Result) -> str:
+    arms = [_arms(result)] if result["arms"] else []
+    arms += [f"Also on {one['name']}\n{_arms(one)}" for one in result["other_benchmarks"]]
+    folder = Path(result["output"])
+    return "\n\n".join(
+        [result["sentence"], *arms, f"Rows:   {folder / 'selected.jsonl'}\nReport: {folder / 'report.html'}"]
+    )
+
+
+def _arms(test: Result) -> str:
+    metric = test["metric"]
     rows = [
         (
             arm["name"],
             f"{arm['rows']:,}",
             f"{arm['tokens']:,}",
-            f"{100 * arm['value']:.1f}%",
-            _difference(arm["versus_random"]),
+            _value(arm["value"], metric),
+            _difference(arm["versus_random"], metric),
         )
-        for arm in result["arms"]
+        for arm in test["arms"]
     ]
-    arms = [table(("arm", "rows", "tokens", result["metric"], "less random (95% interval)"), *rows)] if rows else []
-    folder = Path(result["output"])
-    return "\n\n".join(
-        [result["sentence"], *arms, f"Rows:   {folder / 'selected.jsonl'}\nReport: {folder / 'report.html'}"]
+    return table(("arm", "rows", "tokens", metric, "less random (95% interval)"), *rows)
+
+
+def plan(result: Result) -> str:
+    rows = [
+        (one["step"], one["runs"], f"{one['rows']:,}", duration(one["seconds"]), f"{one['sample']:,} rows")
+        for one in result["plan"]
+    ]
+    chosen, usable = result["selected"]["rows"], result["pool"]["usable"]
+    return (
+        f"{result['method']} would choose {chosen:,} of {usable:,} usable rows.\n\n"
+        f"{table(('step', 'runs', 'rows', 'time', 'timed on'), *rows)}\n\n"
+        f"About {duration(result['seconds'])} in all, and {result['peak_bytes'] / 1e9:.1f} GB of memory at the peak. "
+        "Steps that are already stored would take no time."
     )
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from rowsift import _figures
 from rowsift._terminal import printable
 
 
@@ -13,8 +14,10 @@ def render(name: str, *values: dict[str, Any], **more: Any) -> str:
     )
     pages.filters |= {
         "number": "{:,}".format,
-        "percent": lambda share: f"{100 * share:.1f}",
-        "points": lambda share: f"{100 * share:+.1f}",
+        "percent": _figures.value,
+        "points": _figures.change,
+        "unit": _figures.unit,
+        "heading": _figures.heading,
         "printable": printable,
     }
     return pages.get_template(f"{name}.html.jinja").render(*values, **more)

@@ -34,6 +34,8 @@ class _PartEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Part.ValueType],
     """The test split, or failing that the validation split. Everything, if the source has only one split."""
     PART_EXAMPLES: _Part.ValueType  # 2
     """Worked examples for few-shot prompts: the "cot-prompts", "dev" or "train" split."""
+    PART_PREDICTIONS: _Part.ValueType  # 3
+    """Every file, read as saved answers: a "prediction" in each record, and optionally its item's "id" or "row"."""
 
 class Part(_Part, metaclass=_PartEnumTypeWrapper):
     """Which rows to read from a source that has several splits."""
@@ -44,6 +46,8 @@ PART_TEST: Part.ValueType  # 1
 """The test split, or failing that the validation split. Everything, if the source has only one split."""
 PART_EXAMPLES: Part.ValueType  # 2
 """Worked examples for few-shot prompts: the "cot-prompts", "dev" or "train" split."""
+PART_PREDICTIONS: Part.ValueType  # 3
+"""Every file, read as saved answers: a "prediction" in each record, and optionally its item's "id" or "row"."""
 Global___Part: _TypeAlias = Part  # noqa: Y015
 
 @_typing.final
@@ -478,7 +482,7 @@ class ImportModelSpec(_message.Message):
     HUB_FIELD_NUMBER: _builtins.int
     BASE_FIELD_NUMBER: _builtins.int
     base: _builtins.str
-    """For an uploaded adapter, the id of the model that it adapts. Default: the hub model that its configuration names."""
+    """For an adapter, the id of the model that it adapts. Default: the hub model that its configuration names."""
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]:
         """The uploaded files of a model folder."""

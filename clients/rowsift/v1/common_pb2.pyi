@@ -76,6 +76,7 @@ class Encoding(_message.Message):
     TEMPLATE_FIELD_NUMBER: _builtins.int
     MAX_LENGTH_FIELD_NUMBER: _builtins.int
     EOS_FIELD_NUMBER: _builtins.int
+    SYSTEM_FIELD_NUMBER: _builtins.int
     template: _builtins.str
     """"model" (the model's chat template), "plain", "datelm", or the source of a Jinja chat template. When unset,
     conversations use the model's template if it has one, and questions are asked bare.
@@ -84,27 +85,34 @@ class Encoding(_message.Message):
     """Longer rows are cut and counted. Default: the model's context; for scoring and training, at most 2,048."""
     eos: _builtins.bool
     """Whether the token that ends a text or an assistant turn is a target. Default: true."""
+    system: _builtins.str
+    """A system prompt for questions, and for conversations that have none. Such rows always go through a template."""
     def __init__(
         self,
         *,
         template: _builtins.str | None = ...,
         max_length: _builtins.int | None = ...,
         eos: _builtins.bool | None = ...,
+        system: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_eos", b"_eos", "_max_length", b"_max_length", "_template", b"_template", "eos", b"eos", "max_length", b"max_length", "template", b"template"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_eos", b"_eos", "_max_length", b"_max_length", "_system", b"_system", "_template", b"_template", "eos", b"eos", "max_length", b"max_length", "system", b"system", "template", b"template"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_eos", b"_eos", "_max_length", b"_max_length", "_template", b"_template", "eos", b"eos", "max_length", b"max_length", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_eos", b"_eos", "_max_length", b"_max_length", "_system", b"_system", "_template", b"_template", "eos", b"eos", "max_length", b"max_length", "system", b"system", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__eos: _TypeAlias = _typing.Literal["eos"]  # noqa: Y015
     _WhichOneofArgType__eos: _TypeAlias = _typing.Literal["_eos", b"_eos"]  # noqa: Y015
     _WhichOneofReturnType__max_length: _TypeAlias = _typing.Literal["max_length"]  # noqa: Y015
     _WhichOneofArgType__max_length: _TypeAlias = _typing.Literal["_max_length", b"_max_length"]  # noqa: Y015
+    _WhichOneofReturnType__system: _TypeAlias = _typing.Literal["system"]  # noqa: Y015
+    _WhichOneofArgType__system: _TypeAlias = _typing.Literal["_system", b"_system"]  # noqa: Y015
     _WhichOneofReturnType__template: _TypeAlias = _typing.Literal["template"]  # noqa: Y015
     _WhichOneofArgType__template: _TypeAlias = _typing.Literal["_template", b"_template"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__eos) -> _WhichOneofReturnType__eos | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_length) -> _WhichOneofReturnType__max_length | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__system) -> _WhichOneofReturnType__system | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__template) -> _WhichOneofReturnType__template | None: ...
 

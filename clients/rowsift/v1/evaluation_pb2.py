@@ -22,63 +22,64 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from rowsift.v1 import common_pb2 as rowsift_dot_v1_dot_common__pb2
 from rowsift.v1 import jobs_pb2 as rowsift_dot_v1_dot_jobs__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1browsift/v1/evaluation.proto\x12\nrowsift.v1\x1a\x17rowsift/v1/common.proto\x1a\x15rowsift/v1/jobs.proto\"\xaa\x02\n\x0c\x45valuateSpec\x12\x11\n\tbenchmark\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x11\n\x04mode\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05limit\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x15\n\x08\x65xamples\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x12\n\x05shots\x18\x06 \x01(\rH\x03\x88\x01\x01\x12\x1b\n\x0emax_new_tokens\x18\x07 \x01(\rH\x04\x88\x01\x01\x12\x16\n\tprecision\x18\x08 \x01(\tH\x05\x88\x01\x01\x12&\n\x08\x65ncoding\x18\t \x01(\x0b\x32\x14.rowsift.v1.EncodingB\x07\n\x05_modeB\x08\n\x06_limitB\x0b\n\t_examplesB\x08\n\x06_shotsB\x11\n\x0f_max_new_tokensB\x0c\n\n_precision\"q\n\x0f\x45valuateRequest\x12&\n\x04spec\x18\x01 \x01(\x0b\x32\x18.rowsift.v1.EvaluateSpec\x12(\n\texecution\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.Execution\x12\x0c\n\x04salt\x18\x03 \x01(\t\"0\n\x10\x45valuateResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"_\n\x0b\x43ompareSpec\x12\x0f\n\x07results\x18\x01 \x03(\t\x12\x10\n\x08\x63ontrols\x18\x02 \x03(\t\x12\x13\n\x06metric\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05\x66ixed\x18\x04 \x03(\tB\t\n\x07_metric\"E\n\x0e\x43ompareRequest\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.rowsift.v1.CompareSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"/\n\x0f\x43ompareResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"!\n\x11ImportTaskRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"2\n\x12ImportTaskResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"A\n\x0cModelResults\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\toriginals\x18\x02 \x01(\t\x12\x10\n\x08variants\x18\x03 \x03(\t\"a\n\x15MeasureRobustnessSpec\x12(\n\x06models\x18\x01 \x03(\x0b\x32\x18.rowsift.v1.ModelResults\x12\x13\n\x06metric\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_metric\"Y\n\x18MeasureRobustnessRequest\x12/\n\x04spec\x18\x01 \x01(\x0b\x32!.rowsift.v1.MeasureRobustnessSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"9\n\x19MeasureRobustnessResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"*\n\tDetection\x12\x0e\n\x06\x63olumn\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"\x1c\n\tRetrieval\x12\x0f\n\x07\x63olumns\x18\x01 \x03(\t\"\x1d\n\nRetraining\x12\x0f\n\x07results\x18\x01 \x03(\t\"\xe6\x01\n\x0fGradeScoresSpec\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x0e\n\x06scores\x18\x02 \x03(\t\x12\x17\n\nreferences\x18\x03 \x01(\tH\x01\x88\x01\x01\x12*\n\tdetection\x18\x04 \x01(\x0b\x32\x15.rowsift.v1.DetectionH\x00\x12*\n\tretrieval\x18\x05 \x01(\x0b\x32\x15.rowsift.v1.RetrievalH\x00\x12,\n\nretraining\x18\x06 \x01(\x0b\x32\x16.rowsift.v1.RetrainingH\x00\x42\x07\n\x05truthB\r\n\x0b_references\"M\n\x12GradeScoresRequest\x12)\n\x04spec\x18\x01 \x01(\x0b\x32\x1b.rowsift.v1.GradeScoresSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"3\n\x13GradeScoresResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"7\n\x07Measure\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x06metric\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_metric\"\x16\n\x03Run\x12\x0f\n\x07results\x18\x01 \x03(\t\"z\n\x0f\x43ompareRunsSpec\x12%\n\x08measures\x18\x01 \x03(\x0b\x32\x13.rowsift.v1.Measure\x12\x1d\n\x04runs\x18\x02 \x03(\x0b\x32\x0f.rowsift.v1.Run\x12!\n\x08\x63ontrols\x18\x03 \x03(\x0b\x32\x0f.rowsift.v1.Run\"M\n\x12\x43ompareRunsRequest\x12)\n\x04spec\x18\x01 \x01(\x0b\x32\x1b.rowsift.v1.CompareRunsSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"3\n\x13\x43ompareRunsResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job2\xed\x03\n\x11\x45valuationService\x12\x45\n\x08\x45valuate\x12\x1b.rowsift.v1.EvaluateRequest\x1a\x1c.rowsift.v1.EvaluateResponse\x12\x42\n\x07\x43ompare\x12\x1a.rowsift.v1.CompareRequest\x1a\x1b.rowsift.v1.CompareResponse\x12K\n\nImportTask\x12\x1d.rowsift.v1.ImportTaskRequest\x1a\x1e.rowsift.v1.ImportTaskResponse\x12`\n\x11MeasureRobustness\x12$.rowsift.v1.MeasureRobustnessRequest\x1a%.rowsift.v1.MeasureRobustnessResponse\x12N\n\x0bGradeScores\x12\x1e.rowsift.v1.GradeScoresRequest\x1a\x1f.rowsift.v1.GradeScoresResponse\x12N\n\x0b\x43ompareRuns\x12\x1e.rowsift.v1.CompareRunsRequest\x1a\x1f.rowsift.v1.CompareRunsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1browsift/v1/evaluation.proto\x12\nrowsift.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17rowsift/v1/common.proto\x1a\x15rowsift/v1/jobs.proto\"\xb3\x03\n\x0c\x45valuateSpec\x12\x11\n\tbenchmark\x18\x01 \x01(\t\x12\x0f\n\x05model\x18\x02 \x01(\tH\x00\x12\x12\n\x08\x65ndpoint\x18\n \x01(\tH\x00\x12\x15\n\x0bpredictions\x18\x0b \x01(\tH\x00\x12\x11\n\x04mode\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x12\n\x05limit\x18\x04 \x01(\rH\x02\x88\x01\x01\x12\x15\n\x08\x65xamples\x18\x05 \x01(\tH\x03\x88\x01\x01\x12\x12\n\x05shots\x18\x06 \x01(\rH\x04\x88\x01\x01\x12\x1b\n\x0emax_new_tokens\x18\x07 \x01(\rH\x05\x88\x01\x01\x12\x16\n\tprecision\x18\x08 \x01(\tH\x06\x88\x01\x01\x12&\n\x08\x65ncoding\x18\t \x01(\x0b\x32\x14.rowsift.v1.Encoding\x12\x13\n\x06grader\x18\x0c \x01(\tH\x07\x88\x01\x01\x12/\n\x0egrader_options\x18\r \x01(\x0b\x32\x17.google.protobuf.StructB\t\n\x07subjectB\x07\n\x05_modeB\x08\n\x06_limitB\x0b\n\t_examplesB\x08\n\x06_shotsB\x11\n\x0f_max_new_tokensB\x0c\n\n_precisionB\t\n\x07_grader\"q\n\x0f\x45valuateRequest\x12&\n\x04spec\x18\x01 \x01(\x0b\x32\x18.rowsift.v1.EvaluateSpec\x12(\n\texecution\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.Execution\x12\x0c\n\x04salt\x18\x03 \x01(\t\"0\n\x10\x45valuateResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"_\n\x0b\x43ompareSpec\x12\x0f\n\x07results\x18\x01 \x03(\t\x12\x10\n\x08\x63ontrols\x18\x02 \x03(\t\x12\x13\n\x06metric\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05\x66ixed\x18\x04 \x03(\tB\t\n\x07_metric\"E\n\x0e\x43ompareRequest\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.rowsift.v1.CompareSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"/\n\x0f\x43ompareResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"!\n\x11ImportTaskRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"2\n\x12ImportTaskResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"A\n\x0cModelResults\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\toriginals\x18\x02 \x01(\t\x12\x10\n\x08variants\x18\x03 \x03(\t\"a\n\x15MeasureRobustnessSpec\x12(\n\x06models\x18\x01 \x03(\x0b\x32\x18.rowsift.v1.ModelResults\x12\x13\n\x06metric\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_metric\"Y\n\x18MeasureRobustnessRequest\x12/\n\x04spec\x18\x01 \x01(\x0b\x32!.rowsift.v1.MeasureRobustnessSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"9\n\x19MeasureRobustnessResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"*\n\tDetection\x12\x0e\n\x06\x63olumn\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"\x1c\n\tRetrieval\x12\x0f\n\x07\x63olumns\x18\x01 \x03(\t\"\x1d\n\nRetraining\x12\x0f\n\x07results\x18\x01 \x03(\t\"\xe6\x01\n\x0fGradeScoresSpec\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x0e\n\x06scores\x18\x02 \x03(\t\x12\x17\n\nreferences\x18\x03 \x01(\tH\x01\x88\x01\x01\x12*\n\tdetection\x18\x04 \x01(\x0b\x32\x15.rowsift.v1.DetectionH\x00\x12*\n\tretrieval\x18\x05 \x01(\x0b\x32\x15.rowsift.v1.RetrievalH\x00\x12,\n\nretraining\x18\x06 \x01(\x0b\x32\x16.rowsift.v1.RetrainingH\x00\x42\x07\n\x05truthB\r\n\x0b_references\"M\n\x12GradeScoresRequest\x12)\n\x04spec\x18\x01 \x01(\x0b\x32\x1b.rowsift.v1.GradeScoresSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"3\n\x13GradeScoresResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"7\n\x07Measure\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x06metric\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_metric\"\x16\n\x03Run\x12\x0f\n\x07results\x18\x01 \x03(\t\"z\n\x0f\x43ompareRunsSpec\x12%\n\x08measures\x18\x01 \x03(\x0b\x32\x13.rowsift.v1.Measure\x12\x1d\n\x04runs\x18\x02 \x03(\x0b\x32\x0f.rowsift.v1.Run\x12!\n\x08\x63ontrols\x18\x03 \x03(\x0b\x32\x0f.rowsift.v1.Run\"M\n\x12\x43ompareRunsRequest\x12)\n\x04spec\x18\x01 \x01(\x0b\x32\x1b.rowsift.v1.CompareRunsSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"3\n\x13\x43ompareRunsResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job2\xed\x03\n\x11\x45valuationService\x12\x45\n\x08\x45valuate\x12\x1b.rowsift.v1.EvaluateRequest\x1a\x1c.rowsift.v1.EvaluateResponse\x12\x42\n\x07\x43ompare\x12\x1a.rowsift.v1.CompareRequest\x1a\x1b.rowsift.v1.CompareResponse\x12K\n\nImportTask\x12\x1d.rowsift.v1.ImportTaskRequest\x1a\x1e.rowsift.v1.ImportTaskResponse\x12`\n\x11MeasureRobustness\x12$.rowsift.v1.MeasureRobustnessRequest\x1a%.rowsift.v1.MeasureRobustnessResponse\x12N\n\x0bGradeScores\x12\x1e.rowsift.v1.GradeScoresRequest\x1a\x1f.rowsift.v1.GradeScoresResponse\x12N\n\x0b\x43ompareRuns\x12\x1e.rowsift.v1.CompareRunsRequest\x1a\x1f.rowsift.v1.CompareRunsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rowsift.v1.evaluation_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_EVALUATESPEC']._serialized_start=92
-  _globals['_EVALUATESPEC']._serialized_end=390
-  _globals['_EVALUATEREQUEST']._serialized_start=392
-  _globals['_EVALUATEREQUEST']._serialized_end=505
-  _globals['_EVALUATERESPONSE']._serialized_start=507
-  _globals['_EVALUATERESPONSE']._serialized_end=555
-  _globals['_COMPARESPEC']._serialized_start=557
-  _globals['_COMPARESPEC']._serialized_end=652
-  _globals['_COMPAREREQUEST']._serialized_start=654
-  _globals['_COMPAREREQUEST']._serialized_end=723
-  _globals['_COMPARERESPONSE']._serialized_start=725
-  _globals['_COMPARERESPONSE']._serialized_end=772
-  _globals['_IMPORTTASKREQUEST']._serialized_start=774
-  _globals['_IMPORTTASKREQUEST']._serialized_end=807
-  _globals['_IMPORTTASKRESPONSE']._serialized_start=809
-  _globals['_IMPORTTASKRESPONSE']._serialized_end=859
-  _globals['_MODELRESULTS']._serialized_start=861
-  _globals['_MODELRESULTS']._serialized_end=926
-  _globals['_MEASUREROBUSTNESSSPEC']._serialized_start=928
-  _globals['_MEASUREROBUSTNESSSPEC']._serialized_end=1025
-  _globals['_MEASUREROBUSTNESSREQUEST']._serialized_start=1027
-  _globals['_MEASUREROBUSTNESSREQUEST']._serialized_end=1116
-  _globals['_MEASUREROBUSTNESSRESPONSE']._serialized_start=1118
-  _globals['_MEASUREROBUSTNESSRESPONSE']._serialized_end=1175
-  _globals['_DETECTION']._serialized_start=1177
-  _globals['_DETECTION']._serialized_end=1219
-  _globals['_RETRIEVAL']._serialized_start=1221
-  _globals['_RETRIEVAL']._serialized_end=1249
-  _globals['_RETRAINING']._serialized_start=1251
-  _globals['_RETRAINING']._serialized_end=1280
-  _globals['_GRADESCORESSPEC']._serialized_start=1283
-  _globals['_GRADESCORESSPEC']._serialized_end=1513
-  _globals['_GRADESCORESREQUEST']._serialized_start=1515
-  _globals['_GRADESCORESREQUEST']._serialized_end=1592
-  _globals['_GRADESCORESRESPONSE']._serialized_start=1594
-  _globals['_GRADESCORESRESPONSE']._serialized_end=1645
-  _globals['_MEASURE']._serialized_start=1647
-  _globals['_MEASURE']._serialized_end=1702
-  _globals['_RUN']._serialized_start=1704
-  _globals['_RUN']._serialized_end=1726
-  _globals['_COMPARERUNSSPEC']._serialized_start=1728
-  _globals['_COMPARERUNSSPEC']._serialized_end=1850
-  _globals['_COMPARERUNSREQUEST']._serialized_start=1852
-  _globals['_COMPARERUNSREQUEST']._serialized_end=1929
-  _globals['_COMPARERUNSRESPONSE']._serialized_start=1931
-  _globals['_COMPARERUNSRESPONSE']._serialized_end=1982
-  _globals['_EVALUATIONSERVICE']._serialized_start=1985
-  _globals['_EVALUATIONSERVICE']._serialized_end=2478
+  _globals['_EVALUATESPEC']._serialized_start=122
+  _globals['_EVALUATESPEC']._serialized_end=557
+  _globals['_EVALUATEREQUEST']._serialized_start=559
+  _globals['_EVALUATEREQUEST']._serialized_end=672
+  _globals['_EVALUATERESPONSE']._serialized_start=674
+  _globals['_EVALUATERESPONSE']._serialized_end=722
+  _globals['_COMPARESPEC']._serialized_start=724
+  _globals['_COMPARESPEC']._serialized_end=819
+  _globals['_COMPAREREQUEST']._serialized_start=821
+  _globals['_COMPAREREQUEST']._serialized_end=890
+  _globals['_COMPARERESPONSE']._serialized_start=892
+  _globals['_COMPARERESPONSE']._serialized_end=939
+  _globals['_IMPORTTASKREQUEST']._serialized_start=941
+  _globals['_IMPORTTASKREQUEST']._serialized_end=974
+  _globals['_IMPORTTASKRESPONSE']._serialized_start=976
+  _globals['_IMPORTTASKRESPONSE']._serialized_end=1026
+  _globals['_MODELRESULTS']._serialized_start=1028
+  _globals['_MODELRESULTS']._serialized_end=1093
+  _globals['_MEASUREROBUSTNESSSPEC']._serialized_start=1095
+  _globals['_MEASUREROBUSTNESSSPEC']._serialized_end=1192
+  _globals['_MEASUREROBUSTNESSREQUEST']._serialized_start=1194
+  _globals['_MEASUREROBUSTNESSREQUEST']._serialized_end=1283
+  _globals['_MEASUREROBUSTNESSRESPONSE']._serialized_start=1285
+  _globals['_MEASUREROBUSTNESSRESPONSE']._serialized_end=1342
+  _globals['_DETECTION']._serialized_start=1344
+  _globals['_DETECTION']._serialized_end=1386
+  _globals['_RETRIEVAL']._serialized_start=1388
+  _globals['_RETRIEVAL']._serialized_end=1416
+  _globals['_RETRAINING']._serialized_start=1418
+  _globals['_RETRAINING']._serialized_end=1447
+  _globals['_GRADESCORESSPEC']._serialized_start=1450
+  _globals['_GRADESCORESSPEC']._serialized_end=1680
+  _globals['_GRADESCORESREQUEST']._serialized_start=1682
+  _globals['_GRADESCORESREQUEST']._serialized_end=1759
+  _globals['_GRADESCORESRESPONSE']._serialized_start=1761
+  _globals['_GRADESCORESRESPONSE']._serialized_end=1812
+  _globals['_MEASURE']._serialized_start=1814
+  _globals['_MEASURE']._serialized_end=1869
+  _globals['_RUN']._serialized_start=1871
+  _globals['_RUN']._serialized_end=1893
+  _globals['_COMPARERUNSSPEC']._serialized_start=1895
+  _globals['_COMPARERUNSSPEC']._serialized_end=2017
+  _globals['_COMPARERUNSREQUEST']._serialized_start=2019
+  _globals['_COMPARERUNSREQUEST']._serialized_end=2096
+  _globals['_COMPARERUNSRESPONSE']._serialized_start=2098
+  _globals['_COMPARERUNSRESPONSE']._serialized_end=2149
+  _globals['_EVALUATIONSERVICE']._serialized_start=2152
+  _globals['_EVALUATIONSERVICE']._serialized_end=2645
 # @@protoc_insertion_point(module_scope)

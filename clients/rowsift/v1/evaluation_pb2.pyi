@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
 from rowsift.v1 import common_pb2 as _common_pb2
 from rowsift.v1 import jobs_pb2 as _jobs_pb2
@@ -28,6 +29,8 @@ class EvaluateSpec(_message.Message):
 
     BENCHMARK_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    ENDPOINT_FIELD_NUMBER: _builtins.int
+    PREDICTIONS_FIELD_NUMBER: _builtins.int
     MODE_FIELD_NUMBER: _builtins.int
     LIMIT_FIELD_NUMBER: _builtins.int
     EXAMPLES_FIELD_NUMBER: _builtins.int
@@ -35,12 +38,20 @@ class EvaluateSpec(_message.Message):
     MAX_NEW_TOKENS_FIELD_NUMBER: _builtins.int
     PRECISION_FIELD_NUMBER: _builtins.int
     ENCODING_FIELD_NUMBER: _builtins.int
+    GRADER_FIELD_NUMBER: _builtins.int
+    GRADER_OPTIONS_FIELD_NUMBER: _builtins.int
     benchmark: _builtins.str
     """The id of the dataset of test items."""
     model: _builtins.str
-    """The id of the model."""
+    """The id of a model."""
+    endpoint: _builtins.str
+    """The name of an OpenAI-compatible chat endpoint that the server was started with."""
+    predictions: _builtins.str
+    """The id of a dataset that was imported with PART_PREDICTIONS."""
     mode: _builtins.str
-    """"likelihood", "letter" or "generation". Default: generation for questions with a free answer, else likelihood."""
+    """"likelihood", "letter", "generation" or "loss". Default: loss for plain text; generation for questions with a free
+    answer, and for conversations if there is a grader; else likelihood.
+    """
     limit: _builtins.int
     """Use only the first items. Default: all."""
     examples: _builtins.str
@@ -48,18 +59,30 @@ class EvaluateSpec(_message.Message):
     shots: _builtins.int
     """How many examples precede each question. Default: up to 8 for generation, otherwise none."""
     max_new_tokens: _builtins.int
-    """The longest generated answer. Default: 512, or half the model's context if that is less."""
+    """The longest generated answer. Default: 512, or half the model's context if that is less; 4,096 for an endpoint."""
     precision: _builtins.str
     """"auto" (default), "float32", "bfloat16" or "float64"."""
+    grader: _builtins.str
+    """What marks a generated free answer: "exact", "number", "regex" or a plug-in. Default: DATE-LM's rules for a
+    question, and "exact" for a conversation's last reply.
+    """
     @_builtins.property
     def encoding(self) -> _common_pb2.Encoding:
-        """How items become tokens. An item that is too long loses its start, and end-of-text is never scored."""
+        """How items become tokens. An item that is too long loses its start, and end-of-text is never scored; but for loss,
+        rows are read as in training.
+        """
+
+    @_builtins.property
+    def grader_options(self) -> _struct_pb2.Struct:
+        """The grader's own settings. Unknown keys are refused."""
 
     def __init__(
         self,
         *,
         benchmark: _builtins.str = ...,
         model: _builtins.str = ...,
+        endpoint: _builtins.str = ...,
+        predictions: _builtins.str = ...,
         mode: _builtins.str | None = ...,
         limit: _builtins.int | None = ...,
         examples: _builtins.str | None = ...,
@@ -67,13 +90,17 @@ class EvaluateSpec(_message.Message):
         max_new_tokens: _builtins.int | None = ...,
         precision: _builtins.str | None = ...,
         encoding: _common_pb2.Encoding | None = ...,
+        grader: _builtins.str | None = ...,
+        grader_options: _struct_pb2.Struct | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_examples", b"_examples", "_limit", b"_limit", "_max_new_tokens", b"_max_new_tokens", "_mode", b"_mode", "_precision", b"_precision", "_shots", b"_shots", "encoding", b"encoding", "examples", b"examples", "limit", b"limit", "max_new_tokens", b"max_new_tokens", "mode", b"mode", "precision", b"precision", "shots", b"shots"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_examples", b"_examples", "_grader", b"_grader", "_limit", b"_limit", "_max_new_tokens", b"_max_new_tokens", "_mode", b"_mode", "_precision", b"_precision", "_shots", b"_shots", "encoding", b"encoding", "endpoint", b"endpoint", "examples", b"examples", "grader", b"grader", "grader_options", b"grader_options", "limit", b"limit", "max_new_tokens", b"max_new_tokens", "mode", b"mode", "model", b"model", "precision", b"precision", "predictions", b"predictions", "shots", b"shots", "subject", b"subject"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_examples", b"_examples", "_limit", b"_limit", "_max_new_tokens", b"_max_new_tokens", "_mode", b"_mode", "_precision", b"_precision", "_shots", b"_shots", "benchmark", b"benchmark", "encoding", b"encoding", "examples", b"examples", "limit", b"limit", "max_new_tokens", b"max_new_tokens", "mode", b"mode", "model", b"model", "precision", b"precision", "shots", b"shots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_examples", b"_examples", "_grader", b"_grader", "_limit", b"_limit", "_max_new_tokens", b"_max_new_tokens", "_mode", b"_mode", "_precision", b"_precision", "_shots", b"_shots", "benchmark", b"benchmark", "encoding", b"encoding", "endpoint", b"endpoint", "examples", b"examples", "grader", b"grader", "grader_options", b"grader_options", "limit", b"limit", "max_new_tokens", b"max_new_tokens", "mode", b"mode", "model", b"model", "precision", b"precision", "predictions", b"predictions", "shots", b"shots", "subject", b"subject"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__examples: _TypeAlias = _typing.Literal["examples"]  # noqa: Y015
     _WhichOneofArgType__examples: _TypeAlias = _typing.Literal["_examples", b"_examples"]  # noqa: Y015
+    _WhichOneofReturnType__grader: _TypeAlias = _typing.Literal["grader"]  # noqa: Y015
+    _WhichOneofArgType__grader: _TypeAlias = _typing.Literal["_grader", b"_grader"]  # noqa: Y015
     _WhichOneofReturnType__limit: _TypeAlias = _typing.Literal["limit"]  # noqa: Y015
     _WhichOneofArgType__limit: _TypeAlias = _typing.Literal["_limit", b"_limit"]  # noqa: Y015
     _WhichOneofReturnType__max_new_tokens: _TypeAlias = _typing.Literal["max_new_tokens"]  # noqa: Y015
@@ -84,8 +111,12 @@ class EvaluateSpec(_message.Message):
     _WhichOneofArgType__precision: _TypeAlias = _typing.Literal["_precision", b"_precision"]  # noqa: Y015
     _WhichOneofReturnType__shots: _TypeAlias = _typing.Literal["shots"]  # noqa: Y015
     _WhichOneofArgType__shots: _TypeAlias = _typing.Literal["_shots", b"_shots"]  # noqa: Y015
+    _WhichOneofReturnType_subject: _TypeAlias = _typing.Literal["model", "endpoint", "predictions"]  # noqa: Y015
+    _WhichOneofArgType_subject: _TypeAlias = _typing.Literal["subject", b"subject"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__examples) -> _WhichOneofReturnType__examples | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__grader) -> _WhichOneofReturnType__grader | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__limit) -> _WhichOneofReturnType__limit | None: ...
     @_typing.overload
@@ -96,6 +127,8 @@ class EvaluateSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__precision) -> _WhichOneofReturnType__precision | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__shots) -> _WhichOneofReturnType__shots | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_subject) -> _WhichOneofReturnType_subject | None: ...
 
 Global___EvaluateSpec: _TypeAlias = EvaluateSpec  # noqa: Y015
 
@@ -168,7 +201,7 @@ class CompareSpec(_message.Message):
     METRIC_FIELD_NUMBER: _builtins.int
     FIXED_FIELD_NUMBER: _builtins.int
     metric: _builtins.str
-    """"acc" (default) or "acc_norm"."""
+    """"acc" (default), "acc_norm", or "loss", of which less is better."""
     @_builtins.property
     def results(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Ids of results. Each is compared with the mean of the controls, and the first with each of the others."""

@@ -26,37 +26,37 @@ from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15rowsift/v1/jobs.proto\x12\nrowsift.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xaf\x02\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12#\n\x05state\x18\x03 \x01(\x0e\x32\x14.rowsift.v1.JobState\x12%\n\x04spec\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12&\n\x08progress\x18\x05 \x01(\x0b\x32\x14.rowsift.v1.Progress\x12\x10\n\x08\x61rtifact\x18\x06 \x01(\t\x12#\n\x05\x65rror\x18\x07 \x01(\x0b\x32\x14.rowsift.v1.JobError\x12\x0f\n\x07notices\x18\x08 \x03(\t\x12\x10\n\x08\x61ttempts\x18\t \x01(\r\x12/\n\x0b\x63reate_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07seconds\x18\x0b \x01(\x01\"e\n\x08Progress\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x10\n\x08\x66raction\x18\x02 \x01(\x01\x12\x19\n\x0cseconds_left\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0c\n\x04note\x18\x04 \x01(\tB\x0f\n\r_seconds_left\"+\n\x08JobError\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x1b\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\".\n\x0eGetJobResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"\x1d\n\x0fWatchJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"0\n\x10WatchJobResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"K\n\x0fListJobsRequest\x12\x16\n\tpage_size\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x12\n\npage_token\x18\x02 \x01(\tB\x0c\n\n_page_size\"J\n\x10ListJobsResponse\x12\x1d\n\x04jobs\x18\x01 \x03(\x0b\x32\x0f.rowsift.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x1e\n\x10\x43\x61ncelJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"1\n\x11\x43\x61ncelJobResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job*\x9f\x01\n\x08JobState\x12\x19\n\x15JOB_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11JOB_STATE_RUNNING\x10\x01\x12\x17\n\x13JOB_STATE_SUCCEEDED\x10\x02\x12\x14\n\x10JOB_STATE_FAILED\x10\x03\x12\x17\n\x13JOB_STATE_CANCELLED\x10\x04\x12\x19\n\x15JOB_STATE_INTERRUPTED\x10\x05\x32\xa7\x02\n\nJobService\x12?\n\x06GetJob\x12\x19.rowsift.v1.GetJobRequest\x1a\x1a.rowsift.v1.GetJobResponse\x12G\n\x08WatchJob\x12\x1b.rowsift.v1.WatchJobRequest\x1a\x1c.rowsift.v1.WatchJobResponse0\x01\x12\x45\n\x08ListJobs\x12\x1b.rowsift.v1.ListJobsRequest\x1a\x1c.rowsift.v1.ListJobsResponse\x12H\n\tCancelJob\x12\x1c.rowsift.v1.CancelJobRequest\x1a\x1d.rowsift.v1.CancelJobResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15rowsift/v1/jobs.proto\x12\nrowsift.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc3\x02\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12#\n\x05state\x18\x03 \x01(\x0e\x32\x14.rowsift.v1.JobState\x12%\n\x04spec\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12&\n\x08progress\x18\x05 \x01(\x0b\x32\x14.rowsift.v1.Progress\x12\x10\n\x08\x61rtifact\x18\x06 \x01(\t\x12#\n\x05\x65rror\x18\x07 \x01(\x0b\x32\x14.rowsift.v1.JobError\x12\x0f\n\x07notices\x18\x08 \x03(\t\x12\x10\n\x08\x61ttempts\x18\t \x01(\r\x12/\n\x0b\x63reate_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07seconds\x18\x0b \x01(\x01\x12\x12\n\npeak_bytes\x18\x0c \x01(\x04\"e\n\x08Progress\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x10\n\x08\x66raction\x18\x02 \x01(\x01\x12\x19\n\x0cseconds_left\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0c\n\x04note\x18\x04 \x01(\tB\x0f\n\r_seconds_left\"+\n\x08JobError\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x1b\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\".\n\x0eGetJobResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"\x1d\n\x0fWatchJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"0\n\x10WatchJobResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"K\n\x0fListJobsRequest\x12\x16\n\tpage_size\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x12\n\npage_token\x18\x02 \x01(\tB\x0c\n\n_page_size\"J\n\x10ListJobsResponse\x12\x1d\n\x04jobs\x18\x01 \x03(\x0b\x32\x0f.rowsift.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x1e\n\x10\x43\x61ncelJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"1\n\x11\x43\x61ncelJobResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job*\x9f\x01\n\x08JobState\x12\x19\n\x15JOB_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11JOB_STATE_RUNNING\x10\x01\x12\x17\n\x13JOB_STATE_SUCCEEDED\x10\x02\x12\x14\n\x10JOB_STATE_FAILED\x10\x03\x12\x17\n\x13JOB_STATE_CANCELLED\x10\x04\x12\x19\n\x15JOB_STATE_INTERRUPTED\x10\x05\x32\xa7\x02\n\nJobService\x12?\n\x06GetJob\x12\x19.rowsift.v1.GetJobRequest\x1a\x1a.rowsift.v1.GetJobResponse\x12G\n\x08WatchJob\x12\x1b.rowsift.v1.WatchJobRequest\x1a\x1c.rowsift.v1.WatchJobResponse0\x01\x12\x45\n\x08ListJobs\x12\x1b.rowsift.v1.ListJobsRequest\x1a\x1c.rowsift.v1.ListJobsResponse\x12H\n\tCancelJob\x12\x1c.rowsift.v1.CancelJobRequest\x1a\x1d.rowsift.v1.CancelJobResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rowsift.v1.jobs_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_JOBSTATE']._serialized_start=949
-  _globals['_JOBSTATE']._serialized_end=1108
+  _globals['_JOBSTATE']._serialized_start=969
+  _globals['_JOBSTATE']._serialized_end=1128
   _globals['_JOB']._serialized_start=101
-  _globals['_JOB']._serialized_end=404
-  _globals['_PROGRESS']._serialized_start=406
-  _globals['_PROGRESS']._serialized_end=507
-  _globals['_JOBERROR']._serialized_start=509
-  _globals['_JOBERROR']._serialized_end=552
-  _globals['_GETJOBREQUEST']._serialized_start=554
-  _globals['_GETJOBREQUEST']._serialized_end=581
-  _globals['_GETJOBRESPONSE']._serialized_start=583
-  _globals['_GETJOBRESPONSE']._serialized_end=629
-  _globals['_WATCHJOBREQUEST']._serialized_start=631
-  _globals['_WATCHJOBREQUEST']._serialized_end=660
-  _globals['_WATCHJOBRESPONSE']._serialized_start=662
-  _globals['_WATCHJOBRESPONSE']._serialized_end=710
-  _globals['_LISTJOBSREQUEST']._serialized_start=712
-  _globals['_LISTJOBSREQUEST']._serialized_end=787
-  _globals['_LISTJOBSRESPONSE']._serialized_start=789
-  _globals['_LISTJOBSRESPONSE']._serialized_end=863
-  _globals['_CANCELJOBREQUEST']._serialized_start=865
-  _globals['_CANCELJOBREQUEST']._serialized_end=895
-  _globals['_CANCELJOBRESPONSE']._serialized_start=897
-  _globals['_CANCELJOBRESPONSE']._serialized_end=946
-  _globals['_JOBSERVICE']._serialized_start=1111
-  _globals['_JOBSERVICE']._serialized_end=1406
+  _globals['_JOB']._serialized_end=424
+  _globals['_PROGRESS']._serialized_start=426
+  _globals['_PROGRESS']._serialized_end=527
+  _globals['_JOBERROR']._serialized_start=529
+  _globals['_JOBERROR']._serialized_end=572
+  _globals['_GETJOBREQUEST']._serialized_start=574
+  _globals['_GETJOBREQUEST']._serialized_end=601
+  _globals['_GETJOBRESPONSE']._serialized_start=603
+  _globals['_GETJOBRESPONSE']._serialized_end=649
+  _globals['_WATCHJOBREQUEST']._serialized_start=651
+  _globals['_WATCHJOBREQUEST']._serialized_end=680
+  _globals['_WATCHJOBRESPONSE']._serialized_start=682
+  _globals['_WATCHJOBRESPONSE']._serialized_end=730
+  _globals['_LISTJOBSREQUEST']._serialized_start=732
+  _globals['_LISTJOBSREQUEST']._serialized_end=807
+  _globals['_LISTJOBSRESPONSE']._serialized_start=809
+  _globals['_LISTJOBSRESPONSE']._serialized_end=883
+  _globals['_CANCELJOBREQUEST']._serialized_start=885
+  _globals['_CANCELJOBREQUEST']._serialized_end=915
+  _globals['_CANCELJOBRESPONSE']._serialized_start=917
+  _globals['_CANCELJOBRESPONSE']._serialized_end=966
+  _globals['_JOBSERVICE']._serialized_start=1131
+  _globals['_JOBSERVICE']._serialized_end=1426
 # @@protoc_insertion_point(module_scope)

@@ -74,6 +74,7 @@ class Job(_message.Message):
     ATTEMPTS_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    PEAK_BYTES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The SHA-256, in hex, of the kind, the resolved spec, the salt and the versions of the code that the result depends on."""
     kind: _builtins.str
@@ -86,6 +87,8 @@ class Job(_message.Message):
     """How many times it has been started."""
     seconds: _builtins.float
     """Wall-clock seconds of work over all attempts."""
+    peak_bytes: _builtins.int
+    """The most memory that a process which worked on it had held since that process started: on its GPU, if it used one."""
     @_builtins.property
     def spec(self) -> _struct_pb2.Struct:
         """The request's spec with every default filled in."""
@@ -120,10 +123,11 @@ class Job(_message.Message):
         attempts: _builtins.int = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         seconds: _builtins.float = ...,
+        peak_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "error", b"error", "progress", b"progress", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["artifact", b"artifact", "attempts", b"attempts", "create_time", b"create_time", "error", b"error", "id", b"id", "kind", b"kind", "notices", b"notices", "progress", b"progress", "seconds", b"seconds", "spec", b"spec", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["artifact", b"artifact", "attempts", b"attempts", "create_time", b"create_time", "error", b"error", "id", b"id", "kind", b"kind", "notices", b"notices", "peak_bytes", b"peak_bytes", "progress", b"progress", "seconds", b"seconds", "spec", b"spec", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

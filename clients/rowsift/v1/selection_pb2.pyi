@@ -37,6 +37,8 @@ class SelectSpec(_message.Message):
     ENCODING_FIELD_NUMBER: _builtins.int
     WHOLE_ROWS_FIELD_NUMBER: _builtins.int
     ROUND_ROBIN_FIELD_NUMBER: _builtins.int
+    GROUP_BY_FIELD_NUMBER: _builtins.int
+    MAX_SHARE_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     """The id of the dataset to choose from."""
     scores: _builtins.str
@@ -57,6 +59,10 @@ class SelectSpec(_message.Message):
     """Count rows uncut, as the "pretrain" objective reads them. Default: false."""
     round_robin: _builtins.bool
     """The references or groups take turns, and each picks its best row that is left. Needs scores with "scores"."""
+    group_by: _builtins.str
+    """A column of the pool. Rows are passed over once those with their value in it fill max_share of what is kept."""
+    max_share: _builtins.str
+    """Such as "25%". It is required with group_by."""
     @_builtins.property
     def encoding(self) -> _common_pb2.Encoding:
         """How rows become tokens."""
@@ -75,11 +81,17 @@ class SelectSpec(_message.Message):
         encoding: _common_pb2.Encoding | None = ...,
         whole_rows: _builtins.bool | None = ...,
         round_robin: _builtins.bool | None = ...,
+        group_by: _builtins.str | None = ...,
+        max_share: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "_round_robin", b"_round_robin", "_scores", b"_scores", "_seed", b"_seed", "_temperature", b"_temperature", "_whole_rows", b"_whole_rows", "budget", b"budget", "drop", b"drop", "encoding", b"encoding", "keep", b"keep", "keep_tokens", b"keep_tokens", "model", b"model", "round_robin", b"round_robin", "scores", b"scores", "seed", b"seed", "temperature", b"temperature", "whole_rows", b"whole_rows"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_group_by", b"_group_by", "_max_share", b"_max_share", "_model", b"_model", "_round_robin", b"_round_robin", "_scores", b"_scores", "_seed", b"_seed", "_temperature", b"_temperature", "_whole_rows", b"_whole_rows", "budget", b"budget", "drop", b"drop", "encoding", b"encoding", "group_by", b"group_by", "keep", b"keep", "keep_tokens", b"keep_tokens", "max_share", b"max_share", "model", b"model", "round_robin", b"round_robin", "scores", b"scores", "seed", b"seed", "temperature", b"temperature", "whole_rows", b"whole_rows"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "_round_robin", b"_round_robin", "_scores", b"_scores", "_seed", b"_seed", "_temperature", b"_temperature", "_whole_rows", b"_whole_rows", "budget", b"budget", "drop", b"drop", "encoding", b"encoding", "keep", b"keep", "keep_tokens", b"keep_tokens", "model", b"model", "pool", b"pool", "round_robin", b"round_robin", "scores", b"scores", "seed", b"seed", "temperature", b"temperature", "whole_rows", b"whole_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group_by", b"_group_by", "_max_share", b"_max_share", "_model", b"_model", "_round_robin", b"_round_robin", "_scores", b"_scores", "_seed", b"_seed", "_temperature", b"_temperature", "_whole_rows", b"_whole_rows", "budget", b"budget", "drop", b"drop", "encoding", b"encoding", "group_by", b"group_by", "keep", b"keep", "keep_tokens", b"keep_tokens", "max_share", b"max_share", "model", b"model", "pool", b"pool", "round_robin", b"round_robin", "scores", b"scores", "seed", b"seed", "temperature", b"temperature", "whole_rows", b"whole_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__group_by: _TypeAlias = _typing.Literal["group_by"]  # noqa: Y015
+    _WhichOneofArgType__group_by: _TypeAlias = _typing.Literal["_group_by", b"_group_by"]  # noqa: Y015
+    _WhichOneofReturnType__max_share: _TypeAlias = _typing.Literal["max_share"]  # noqa: Y015
+    _WhichOneofArgType__max_share: _TypeAlias = _typing.Literal["_max_share", b"_max_share"]  # noqa: Y015
     _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
     _WhichOneofArgType__model: _TypeAlias = _typing.Literal["_model", b"_model"]  # noqa: Y015
     _WhichOneofReturnType__round_robin: _TypeAlias = _typing.Literal["round_robin"]  # noqa: Y015
@@ -94,6 +106,10 @@ class SelectSpec(_message.Message):
     _WhichOneofArgType__whole_rows: _TypeAlias = _typing.Literal["_whole_rows", b"_whole_rows"]  # noqa: Y015
     _WhichOneofReturnType_budget: _TypeAlias = _typing.Literal["keep", "drop", "keep_tokens"]  # noqa: Y015
     _WhichOneofArgType_budget: _TypeAlias = _typing.Literal["budget", b"budget"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__group_by) -> _WhichOneofReturnType__group_by | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_share) -> _WhichOneofReturnType__max_share | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__model) -> _WhichOneofReturnType__model | None: ...
     @_typing.overload
@@ -170,21 +186,26 @@ class ScreenSpec(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DATASET_FIELD_NUMBER: _builtins.int
-    BENCHMARK_FIELD_NUMBER: _builtins.int
+    BENCHMARKS_FIELD_NUMBER: _builtins.int
     KEEP_LEAKS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     ENCODING_FIELD_NUMBER: _builtins.int
     WHOLE_ROWS_FIELD_NUMBER: _builtins.int
+    DEDUPE_FIELD_NUMBER: _builtins.int
     dataset: _builtins.str
     """The id of the dataset to screen."""
-    benchmark: _builtins.str
-    """The id of the dataset of test items. Without it no leaks are looked for."""
     keep_leaks: _builtins.bool
     """Count leaks but leave them usable. Default: false."""
     model: _builtins.str
     """The id of a model. Rows that leave it no target token are marked."""
     whole_rows: _builtins.bool
     """Judge rows uncut, as the "pretrain" objective reads them. Default: false."""
+    dedupe: _builtins.bool
+    """Mark each row that a model would read the same as an earlier one. Default: false."""
+    @_builtins.property
+    def benchmarks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of datasets of test items. Without them no leaks are looked for."""
+
     @_builtins.property
     def encoding(self) -> _common_pb2.Encoding:
         """How rows become tokens."""
@@ -193,18 +214,19 @@ class ScreenSpec(_message.Message):
         self,
         *,
         dataset: _builtins.str = ...,
-        benchmark: _builtins.str | None = ...,
+        benchmarks: _abc.Iterable[_builtins.str] | None = ...,
         keep_leaks: _builtins.bool | None = ...,
         model: _builtins.str | None = ...,
         encoding: _common_pb2.Encoding | None = ...,
         whole_rows: _builtins.bool | None = ...,
+        dedupe: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_benchmark", b"_benchmark", "_keep_leaks", b"_keep_leaks", "_model", b"_model", "_whole_rows", b"_whole_rows", "benchmark", b"benchmark", "encoding", b"encoding", "keep_leaks", b"keep_leaks", "model", b"model", "whole_rows", b"whole_rows"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dedupe", b"_dedupe", "_keep_leaks", b"_keep_leaks", "_model", b"_model", "_whole_rows", b"_whole_rows", "dedupe", b"dedupe", "encoding", b"encoding", "keep_leaks", b"keep_leaks", "model", b"model", "whole_rows", b"whole_rows"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_benchmark", b"_benchmark", "_keep_leaks", b"_keep_leaks", "_model", b"_model", "_whole_rows", b"_whole_rows", "benchmark", b"benchmark", "dataset", b"dataset", "encoding", b"encoding", "keep_leaks", b"keep_leaks", "model", b"model", "whole_rows", b"whole_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dedupe", b"_dedupe", "_keep_leaks", b"_keep_leaks", "_model", b"_model", "_whole_rows", b"_whole_rows", "benchmarks", b"benchmarks", "dataset", b"dataset", "dedupe", b"dedupe", "encoding", b"encoding", "keep_leaks", b"keep_leaks", "model", b"model", "whole_rows", b"whole_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__benchmark: _TypeAlias = _typing.Literal["benchmark"]  # noqa: Y015
-    _WhichOneofArgType__benchmark: _TypeAlias = _typing.Literal["_benchmark", b"_benchmark"]  # noqa: Y015
+    _WhichOneofReturnType__dedupe: _TypeAlias = _typing.Literal["dedupe"]  # noqa: Y015
+    _WhichOneofArgType__dedupe: _TypeAlias = _typing.Literal["_dedupe", b"_dedupe"]  # noqa: Y015
     _WhichOneofReturnType__keep_leaks: _TypeAlias = _typing.Literal["keep_leaks"]  # noqa: Y015
     _WhichOneofArgType__keep_leaks: _TypeAlias = _typing.Literal["_keep_leaks", b"_keep_leaks"]  # noqa: Y015
     _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
@@ -212,7 +234,7 @@ class ScreenSpec(_message.Message):
     _WhichOneofReturnType__whole_rows: _TypeAlias = _typing.Literal["whole_rows"]  # noqa: Y015
     _WhichOneofArgType__whole_rows: _TypeAlias = _typing.Literal["_whole_rows", b"_whole_rows"]  # noqa: Y015
     @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__benchmark) -> _WhichOneofReturnType__benchmark | None: ...
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__dedupe) -> _WhichOneofReturnType__dedupe | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__keep_leaks) -> _WhichOneofReturnType__keep_leaks | None: ...
     @_typing.overload
@@ -259,8 +281,8 @@ class ScreenResponse(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def job(self) -> _jobs_pb2.Job:
-        """Its artifact is a "dataset", with a further file "leaks.parquet" of row and item. With a model, its summary counts
-        the rows' "tokens".
+        """Its artifact is a "dataset", with a further file "leaks.parquet" of row and item, counted through all the
+        benchmarks. With a model, its summary has the rows' "tokens", their "lengths" and an "example" with its targets.
         """
 
     def __init__(

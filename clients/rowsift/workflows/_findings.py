@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
+from rowsift import _figures
 from rowsift._artifact import Artifact
 from rowsift._sources import as_path
 
@@ -15,7 +16,6 @@ _EXTREMES = 10
 # Arms whose tokens differ by more than this factor are no longer alike in all but their rows.
 _UNEVEN_TOKENS = 2
 _UNEVEN_UNPARSED = 0.05
-_METRICS = {"acc": "accuracy", "acc_norm": "length-normalised accuracy"}
 
 
 @dataclass(frozen=True)
@@ -25,37 +25,58 @@ class Arm:
     role: str
     rows: Artifact | None
     model: Artifact | None
-    result: Artifact
+    # One for each benchmark.
+    results: list[Artifact]
 
 
-def judge(method: str, selected: Artifact, arms: list[Arm], comparison: Artifact | None) -> dict[str, Any]:
-    rows = f"the {selected.summary['rows']:,} rows that {method} chose"
-    if comparison is None:
-        return {"verdict": "not tested", "sentence": f"Nothing was trained, so {rows} are not tested.", "arms": []}
-    compared = [*comparison.summary["results"], *comparison.summary["controls"]]
-    described = [_describe(arm, figures) for arm, figures in zip(arms, compared, strict=True)]
-    gain = described[0]["versus_random"]
-    size = f"{100 * abs(gain['value']):.1f} points of {_METRICS[comparison.summary['metric']]}"
-    sentence = {
-        "better": f"Training on {rows} beat random selection by {size}",
-        "worse": f"Training on {rows} lost to random selection by {size}",
-    }.get(gain["verdict"], f"There is no detectable difference between {rows} and random selection")
-    sentence += f" (95% interval {100 * gain['low']:+.1f} to {100 * gain['high']:+.1f} points)"
-    untrained = next(arm for arm in described if arm["role"] == "untrained")
-    if untrained["chosen_versus_this"]["verdict"] == "worse":
-        sentence += ", and the untrained model is better than the trained one"
-    elif gain["verdict"] == "better" and untrained["chosen_versus_this"]["verdict"] != "better":
-        sentence += ", but with no detectable gain over the untrained model"
+def describe(name: str | None, arms: list[Arm], results: list[Artifact], comparison: Artifact) -> dict[str, Any]:
+    """The arms on one benchmark."""
+    summary = comparison.summary
+    compared = [*summary["results"], *summary["controls"]]
+    described = [_describe(*one) for one in zip(arms, results, compared, strict=True)]
     return {
-        "verdict": gain["verdict"],
-        "sentence": f"{sentence}.",
-        "random_mean": comparison.summary["control_mean"],
+        "name": name,
+        "metric": summary["metric"],
+        "items": summary["items"],
+        "verdict": described[0]["versus_random"]["verdict"],
+        "random_mean": summary["control_mean"],
         "arms": described,
     }
 
 
-def _describe(arm: Arm, figures: dict[str, Any]) -> dict[str, Any]:
-    trained, result = arm.model.summary if arm.model else {}, arm.result.summary
+def judge(method: str, selected: Artifact, tests: list[dict[str, Any]]) -> dict[str, Any]:
+    """The first benchmark decides, and the others can only show harm."""
+    rows = f"the {selected.summary['rows']:,} rows that {method} chose"
+    if not tests:
+        sentence = f"Nothing was trained, so {rows} are not tested."
+        return {"verdict": "not tested", "sentence": sentence, "arms": [], "other_benchmarks": []}
+    first, *others = tests
+    gain, metric = first["arms"][0]["versus_random"], first["metric"]
+    unit, low, high = _figures.unit(metric), *(_figures.change(gain[end], metric) for end in ("low", "high"))
+    size = f"{_figures.value(abs(gain['value']), metric)} {unit} of {_figures.NAMES[metric]}"
+    sentence = {
+        "better": f"Training on {rows} beat random selection by {size}",
+        "worse": f"Training on {rows} lost to random selection by {size}",
+    }.get(gain["verdict"], f"There is no detectable difference between {rows} and random selection")
+    sentence += f" (95% interval {low} to {high} {unit})"
+    if _versus_untrained(first) == "worse":
+        sentence += ", and the untrained model is better than the trained one"
+    elif gain["verdict"] == "better" and _versus_untrained(first) != "better":
+        sentence += ", but with no detectable gain over the untrained model"
+    for other in others:
+        verdicts = {"random rows": other["verdict"], "no training": _versus_untrained(other)}
+        if worse := [rival for rival, verdict in verdicts.items() if verdict == "worse"]:
+            sentence += f". On {other['name']}, they do worse than {' and '.join(worse)}"
+    kept = {key: first[key] for key in ("verdict", "random_mean", "arms")}
+    return {"sentence": f"{sentence}.", **kept, "other_benchmarks": others}
+
+
+def _versus_untrained(test: dict[str, Any]) -> str:
+    return next(arm for arm in test["arms"] if arm["role"] == "untrained")["chosen_versus_this"]["verdict"]
+
+
+def _describe(arm: Arm, evaluated: Artifact, figures: dict[str, Any]) -> dict[str, Any]:
+    trained, result = arm.model.summary if arm.model else {}, evaluated.summary
     generated = "generation" in result["modes"]
     return {
         "name": arm.name,
@@ -70,7 +91,7 @@ def _describe(arm: Arm, figures: dict[str, Any]) -> dict[str, Any]:
         "items": result["items"],
         "unparsed": result["unparsed"] if generated else None,
         "cut_off": result["cut_off"] if generated else None,
-        "artifacts": {"rows": arm.rows and arm.rows.id, "model": arm.model and arm.model.id, "result": arm.result.id},
+        "artifacts": {"rows": arm.rows and arm.rows.id, "model": arm.model and arm.model.id, "result": evaluated.id},
     }
 
 
@@ -85,11 +106,13 @@ def cautions(arms: list[dict[str, Any]]) -> list[str]:
             f"The chosen rows have {chosen['tokens']:,} tokens, and a random draw about {tokens:,.0f}. For arms of "
             "equal tokens, use --keep-tokens."
         )
-    span = 100 * (max(arm["value"] for arm in draws) - min(arm["value"] for arm in draws))
+    metric = "loss" if "loss" in chosen["metrics"] else "acc"
+    unit = _figures.unit(metric)
+    span = _figures.value(max(arm["value"] for arm in draws) - min(arm["value"] for arm in draws), metric)
     apart = all(arm["high"] < chosen["low"] for arm in draws) or all(arm["low"] > chosen["high"] for arm in draws)
     if apart and chosen["versus_random"]["verdict"] not in ("better", "worse"):
         found.append(
-            f"The chosen arm stands apart from every random draw, but the draws span {span:.1f} points, and "
+            f"The chosen arm stands apart from every random draw, but the draws span {span} {unit}, and "
             f"{len(draws)} are too few to rule out chance. Run again with more --draws; finished arms are kept."
         )
     if chosen["unparsed"] is not None:
@@ -121,6 +144,7 @@ def counts(source: Any, screened: Artifact) -> dict[str, Any]:
         "usable": summary["rows"] - summary["skipped"],
         "leaks": summary["leaks"],
         "leaked_items": summary["leaked_items"],
+        "duplicates": summary.get("duplicates"),
         "artifact": screened.id,
     }
 

@@ -1,7 +1,7 @@
 """Evaluates models on originals and on their variants, in the same way, and sets the results side by side."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from rowsift import _outputs
@@ -9,42 +9,35 @@ from rowsift._artifact import Artifact
 from rowsift._places import StrPath
 from rowsift._variant_steps import Names, VariantSteps, listed
 from rowsift.errors import InputError
+from rowsift.workflows._evaluation import Benchmark
 from rowsift.workflows._findings import name_of
-
-
-def several(given: Any) -> list[Any]:
-    """One source or a list of them. A list of records is one source."""
-    is_list = isinstance(given, list | tuple) and not any(isinstance(one, Mapping) for one in given[:1])
-    return list(given) if is_list else [] if given is None else [given]
 
 
 def run(
     steps: VariantSteps,
-    benchmark: Any,
-    examples: Any,
+    benchmark: Benchmark,
     models: Sequence[Any],
     variants: Sequence[Any],
     *,
     metric: str,
     exclude: Names,
     report: StrPath | None,
-    settings: Mapping[str, Any],
 ) -> Artifact:
     if len(variants) > 2:
         raise InputError(f"--variants is given {len(variants)} times. Give one set, or two to compare.")
     if metric not in ("acc", "acc_norm"):
         raise InputError(f"--metric cannot be {metric!r}. Give acc or acc_norm.")
-    items, worked = steps.test_items(benchmark, examples, settings["shots"])
+    if benchmark.by_loss:
+        raise InputError("Variants are right or wrong, and a loss is neither. Give another --mode.")
     given = [steps.dataset(one, "variants") for one in variants]
     steps.check_columns()
-    limit = settings["limit"]
+    items, limit = benchmark.items, benchmark.spec["limit"]
     sets = [steps.join(benchmark=items, variants=one, limit=limit, exclude=listed(exclude)) for one in given]
-    fetched, results = dict(zip(_names(models), map(steps.model, models), strict=True)), []
-    for name, model in fetched.items():
-        spec = {**settings, "model": model, "examples": worked}
-        originals = steps.evaluate(f"Evaluating {name}", benchmark=items, **spec)
-        spec["limit"] = None
-        changed = [steps.evaluate(f"Evaluating {name} on variants", benchmark=one, **spec).id for one in sets]
+    fetched, results = dict(zip(_names(models), map(steps.subject, models), strict=True)), []
+    for name, subject in fetched.items():
+        spec = {**benchmark.spec, **subject, "limit": None}
+        originals = steps.evaluate(f"Evaluating {name}", **spec | {"limit": limit})
+        changed = [steps.evaluate(f"Evaluating {name} on variants", **spec | {"benchmark": one}).id for one in sets]
         results.append({"name": name, "originals": originals.id, "variants": changed})
     measured = steps.robustness(results, metric)
     if report is not None:
@@ -54,7 +47,7 @@ def run(
             measured.summary,
             measured.records(),
             dict(zip(_names(variants), (one.records() for one in sets), strict=True)),
-            benchmark=name_of(benchmark),
+            benchmark=benchmark.name,
             notices=steps.notices,
         )
         _outputs.write_text(report, page)

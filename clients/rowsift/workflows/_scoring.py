@@ -24,6 +24,8 @@ class Plan:
     scoring: Mapping[str, Any]
     # precision and encoding, which any training shares.
     running: Mapping[str, Any]
+    # True where the rows are also trained on, so that no setting is idle.
+    then_trains: bool = False
     # True where the model has another job too, and so cannot be meant as the method's own.
     model_is_trained: bool = False
 
@@ -37,6 +39,11 @@ class Scoring:
         self._options = dict(plan.options or {})
         self._settings = from_struct(self._method.options) | self._options
         self._models = self._read_models()
+
+    @property
+    def can_be_sampled(self) -> bool:
+        """Whether its time follows the pool's size. A regressor is fitted on a number of rows of its own."""
+        return self._method.preparation != "regressor"
 
     def check(self, pool: Artifact, references: Artifact | None) -> None:
         spec = self._spec(pool, references, self._models)
@@ -71,14 +78,18 @@ class Scoring:
         if plan.checkpoints and not scores.spec["checkpoints"]:
             self._steps.notice(f"{method} does not use the model's checkpoints, so --checkpoint is ignored.")
         # Otherwise these flags also serve for training.
-        if plan.model_is_trained:
+        if plan.then_trains:
+            if not (plan.model_is_trained or self._method.needs_model):
+                self._steps.notice(f"{method} needs no model, so --score-model is ignored.")
             return
         if plan.model is not None and not self._method.needs_model:
             self._steps.notice(f"{method} needs no model, so --model is ignored.")
         asked, used = plan.running["encoding"], scores.spec["encoding"]
-        ours = (asked.template or None, asked.max_length or None, asked.eos)
-        if ours != (used["template"], used["max_length"], used["eos"]) and not self._method.preparation:
-            self._steps.notice(f"{method} reads rows as text, so --template, --max-length and --no-eos are ignored.")
+        ours = (asked.template or None, asked.max_length or None, asked.eos, asked.system or None)
+        theirs = tuple(used[name] for name in ("template", "max_length", "eos", "system"))
+        if ours != theirs and not self._method.preparation:
+            flags = "--system, --template, --max-length and --no-eos"
+            self._steps.notice(f"{method} reads rows as text, so {flags} are ignored.")
 
     def _read_models(self) -> list[Artifact]:
         plan, own = self._plan, self._method.own_model
@@ -86,7 +97,7 @@ class Scoring:
             source = own if plan.model is None or plan.model_is_trained else plan.model
             if source != own:
                 self._steps.notice(f"{plan.method} is made for {own}, and is run with --model in its place.")
-            return [self._steps.model(source)]
+            return [self._steps.model(source, own_base=source == own)]
         if plan.model is None or not self._method.needs_model:
             return []
         trained = self._method.reads_training
@@ -109,7 +120,7 @@ class Scoring:
 
     def _fit_regressor(self, pool: Artifact, references: Artifact | None) -> Artifact:
         steps, options = self._steps, self._settings
-        start = steps.model(options["regressor"])
+        start = steps.model(options["regressor"], own_base=True)
         rows = steps.select(pool=pool, keep=options["probe_rows"], seed=options["seed"])
         if rows.summary["rows"] < _MIN_PROBES:
             raise InputError(

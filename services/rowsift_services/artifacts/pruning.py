@@ -98,9 +98,14 @@ class _Sweep:
         )
         marks = [f"used/{name}" for name, time in self._used.items() if name not in needed and time < self._cutoff]
         marks += [f"damaged/{digest}" for digest in self._store.names("damaged") if digest not in needed]
-        size = sum(sum(sizes.values()) for sizes in (records, specs, artifacts, blobs))
+        replies = {
+            f"replies/{name}": size
+            for name, (written, size) in self._store.bucket.list("replies").items()
+            if written < self._cutoff
+        }
+        size = sum(sum(sizes.values()) for sizes in (records, specs, artifacts, blobs, replies))
         pruned = Pruned(sorted(self._artifacts.keys() - needed), len(specs), size)
-        return pruned, [list(specs), list(records), list(artifacts), list(blobs), marks]
+        return pruned, [list(specs), list(records), list(artifacts), list(blobs), [*marks, *replies]]
 
     def _is_recent(self, name: str, written: datetime, since: datetime) -> bool:
         return max(written, self._used.get(name, written)) >= since

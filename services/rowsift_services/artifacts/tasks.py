@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from rowsift.errors import InputError, NotFoundError
 from rowsift_services.artifacts import hub
-from rowsift_services.data import splits, tables, unpacking
+from rowsift_services.data import layouts, splits, tables, unpacking
 from rowsift_services.data.formats import Source
 from rowsift_services.data.importing import Importer
 from rowsift_services.data.scores import read_scores
@@ -63,7 +63,10 @@ class ImportDataset(Task[DatasetSpec]):
     def finish(self) -> str:
         sources, available = self._from_hub(self.spec.hub) if self.spec.hub else self._from_uploads()
         unpacking.check(sources)
-        summary = Importer(self.spec.columns, self.job.add_notice, self.report).run(sources, self.scratch)
+        wanted = layouts.PREDICTIONS if self.spec.part == "PART_PREDICTIONS" else layouts.LAYOUTS
+        summary = Importer(layouts.Reader(self.spec.columns, wanted), self.job.add_notice, self.report).run(
+            sources, self.scratch
+        )
         return self.publish("dataset", summary | {"has_examples": bool(splits.choose(available, "PART_EXAMPLES"))})
 
     def _from_hub(self, source: Hub) -> tuple[list[Source], list[str]]:
@@ -77,7 +80,7 @@ class ImportDataset(Task[DatasetSpec]):
     def _from_uploads(self) -> tuple[list[Source], list[str]]:
         files = self.spec.files
         available = sorted({splits.split_of(file.name) for file in files})
-        if self.spec.part != "PART_UNSPECIFIED":
+        if self.spec.part in ("PART_TEST", "PART_EXAMPLES"):
             chosen = splits.choose(available, self.spec.part)
             files = [file for file in files if splits.split_of(file.name) == chosen]
             if not files:
@@ -120,6 +123,7 @@ class ImportModel(Task[ModelSpec]):
         if self.spec.hub:
             assert self.spec.hub.revision
             name, commit = self.spec.hub.repo, self.spec.hub.revision
+            _check_unquantised(name, models.settings_file(name, commit))
             paths = {path.name: path for path in models.download(name, commit).iterdir()}
             summary: dict[str, object] = {"hub": {"repo": name, "commit": commit}}
         else:
@@ -129,6 +133,7 @@ class ImportModel(Task[ModelSpec]):
         if not any(re.fullmatch(weights, file) for file in paths):
             raise InputError(f"{name} has no safetensors weights. Load it and save it again with save_pretrained.")
         views.check(paths)
+        _check_shards(name, paths)
         if "adapter_config.json" in paths:
             if self.spec.base is None:
                 summary["base"] = {"hub": self._pinned_base(paths["adapter_config.json"])}
@@ -139,6 +144,7 @@ class ImportModel(Task[ModelSpec]):
         elif "config.json" not in paths:
             raise InputError(f"{name} has no config.json. Give the folder that save_pretrained wrote.")
         else:
+            _check_unquantised(name, paths["config.json"])
             summary["parameters"] = _count_weights(path for file, path in paths.items() if re.fullmatch(weights, file))
         return self.publish("model", summary, {file.name: file.digest for file in self.spec.files})
 
@@ -147,14 +153,32 @@ class ImportModel(Task[ModelSpec]):
             values = json.loads(config.read_bytes())
             repo, revision = values["base_model_name_or_path"] or "", values.get("revision")
         except (ValueError, KeyError, TypeError):
-            raise InputError("adapter_config.json does not name a base model. Save the adapter again.") from None
+            raise InputError("adapter_config.json does not name a base model. Give it with --base-model.") from None
         try:
-            return {"repo": repo, "commit": models.pin(repo, revision)}
+            commit = models.pin(repo, revision)
         except NotFoundError:
             raise NotFoundError(
-                f"The adapter's base model, {repo!r}, is neither a folder nor on the hub. Correct "
-                "base_model_name_or_path in its adapter_config.json."
+                f"The adapter's base model, {repo!r}, is neither a folder nor on the hub. Give it with --base-model."
             ) from None
+        _check_unquantised(f"The adapter's base model, {repo},", models.settings_file(repo, commit))
+        return {"repo": repo, "commit": commit}
+
+
+def _check_unquantised(name: str, config: Path) -> None:
+    if views.cleaned("config.json", config).get("quantization_config"):
+        raise InputError(
+            f"{name} is quantised, and Rowsift needs whole weights. Give the model that it was made from; for an "
+            "adapter's base, with --base-model."
+        )
+
+
+def _check_shards(name: str, paths: Mapping[str, Path]) -> None:
+    index = "model.safetensors.index.json"
+    wanted = set(views.cleaned(index, paths[index])["weight_map"].values()) if index in paths else set()
+    if missing := sorted(wanted - paths.keys()):
+        raise InputError(
+            f"{name} lacks {len(missing)} of its {len(wanted)} shards, such as {missing[0]}. Copy them in."
+        )
 
 
 def _count_weights(files: Iterable[Path]) -> int | None:

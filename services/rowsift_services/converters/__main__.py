@@ -1,4 +1,4 @@
-"""`scores SOURCE OUTPUT`, or `litgpt SOURCE OUTPUT LIKE`. The last line printed is the outcome, as JSON."""
+"""`scores|weights SOURCE OUTPUT`, or `litgpt SOURCE OUTPUT LIKE`. The last line printed is the outcome, as JSON."""
 
 import json
 import sys
@@ -9,10 +9,10 @@ from rowsift.errors import RowsiftError, _writing
 
 
 def _convert(kind: str, source: str, output: str, like: str = "") -> dict[str, Any]:
-    if kind == "scores":
+    if kind != "litgpt":
         from rowsift_services.converters import pickles
 
-        pickles.convert_scores(Path(source), Path(output))
+        (pickles.convert_scores if kind == "scores" else pickles.convert_weights)(Path(source), Path(output))
         return {}
     from rowsift_services.converters import litgpt
 

@@ -6,8 +6,10 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 
+from rowsift._wire import PICKLED_WEIGHTS
 from rowsift.errors import InputError
 
 
@@ -20,6 +22,22 @@ def load(path: Path) -> Any:
         ) from None
     except (OSError, RuntimeError, EOFError) as error:
         raise InputError(f"Cannot read {path} as a torch file: {str(error)[:200]}. Save or copy it again.") from None
+
+
+def convert_weights(folder: Path, output: Path) -> None:
+    """From a model folder's pickled weights to safetensors, a shard at a time."""
+    files = sorted(one for one in folder.iterdir() if PICKLED_WEIGHTS.fullmatch(one.name))
+    places: dict[str, str] = {}
+    for file in files:
+        tensors, name = load(file), file.with_suffix(".safetensors").name.removeprefix("pytorch_")
+        if not (isinstance(tensors, dict) and all(isinstance(one, torch.Tensor) for one in tensors.values())):
+            raise InputError(f"{file} is not a model's weights by name. Save the model again with save_pretrained.")
+        # Tied weights share their memory, which safetensors refuses.
+        apart = {key: one.detach().contiguous().clone() for key, one in tensors.items()}
+        safetensors.torch.save_file(apart, output / name, {"format": "pt"})
+        places |= dict.fromkeys(tensors, name)
+    if "-of-" in files[0].name:
+        (output / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
 
 
 def convert_scores(source: Path, output: Path) -> None:

@@ -1,69 +1,79 @@
 """Layouts of conversations, from one prompt and its completion to many turns."""
 
+import os
+from dataclasses import replace
 from typing import Any
 
-from rowsift_services.data.fields import Fields, as_text, is_blank
+from rowsift_services.data import turns
+from rowsift_services.data.fields import Fields, as_text, is_blank, parsed
 from rowsift_services.data.rows import Conversation, Unusable
+from rowsift_services.data.turns import Turn
 
-_ROLES = {
-    **{role: role for role in ("system", "user", "assistant", "tool")},
-    "developer": "system",
-    "human": "user",
-    "gpt": "assistant",
-    "model": "assistant",
-    "observation": "tool",
-}
+_PROMPTS = ("messages", "conversations", "prompt", "instruction", "question", "input")
+# How a transcript that is one string, as in HH-RLHF, opens a reply.
+_REPLY = "Assistant:"
 
 
-def _turn(value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise Unusable("a turn is not an object with a role and content")
-    # Arrow gives every turn the keys of all the others, as nulls.
-    turn = {key: item for key, item in value.items() if item is not None and item != []}
-    speaker = turn.pop("role", None) or turn.pop("from", None)
-    role = _ROLES.get(str(speaker).lower())
-    if role is None:
-        raise Unusable(f"a turn has the unknown role {str(speaker)[:40]!r}")
-    content = turn.pop("content", None) or turn.pop("value", None)
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise Unusable("a turn has content that is not text")
-        content = "".join(part["text"] for part in content)
-    if turn.get("weight", 1) not in (0, 1):
-        raise Unusable("a turn has a weight other than 0 or 1")
-    return {**turn, "role": role, "content": as_text(content, "content")}
-
-
-def is_target(turn: dict[str, Any]) -> bool:
-    said = turn["content"].strip() or "tool_calls" in turn
-    return turn["role"] == "assistant" and turn.get("weight") != 0 and bool(said)
-
-
-def _conversation(fields: Fields, turns: list[dict[str, Any]], **settings: Any) -> Conversation:
-    if (system := fields.optional("system")).strip() and not any(turn["role"] == "system" for turn in turns):
-        turns = [{"role": "system", "content": system}, *turns]
-    if not any(map(is_target, turns)):
+def _conversation(fields: Fields, said: list[Turn], **settings: Any) -> Conversation:
+    if (system := fields.optional("system")).strip() and not any(turn["role"] == "system" for turn in said):
+        said = [{"role": "system", "content": system}, *said]
+    if not any(map(turns.is_target, said)):
         raise Unusable("it has no assistant turn to learn from")
-    return Conversation(messages=turns, **settings)
+    if str(fields.values.get("label", fields.values.get("kto_tag"))).lower() == "false":
+        fields.remarks.append("are labelled false, as KTO marks a bad reply, and are read like any other")
+    tools = [one for name in ("tools", "functions") if not is_blank(fields.get(name)) for one in fields.items(name)]
+    return Conversation(messages=said, tools=turns.tools(tools) or None, **settings)
 
 
-def _exchange(prompt: str, completion: str) -> list[dict[str, Any]]:
+def _exchange(prompt: str, completion: str) -> list[Turn]:
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
 
 
-def turns(fields: Fields, name: str) -> Conversation:
-    tools = None if is_blank(fields.get("tools")) else fields.items("tools") or None
-    return _conversation(fields, [_turn(turn) for turn in fields.items(name)], tools=tools)
+def messages(fields: Fields, name: str) -> Conversation:
+    return _conversation(fields, [turns.read(turn) for turn in fields.items(name)])
 
 
 def pair(fields: Fields, prompt: str, completion: str) -> Conversation:
-    if isinstance(fields.get(prompt), list) and isinstance(fields.get(completion), list):
-        # TRL's conversational form, in which replies inside the prompt are context only.
-        context = [{**_turn(turn), "weight": 0} for turn in fields.items(prompt)]
-        return _conversation(fields, context + [_turn(turn) for turn in fields.items(completion)])
-    joiner = "" if prompt == "prompt" else "\n"
-    asked = (fields.passage() if prompt == "question" else "") + fields.optional(prompt)
-    return _conversation(fields, _exchange(asked, fields.text(completion)), joiner=joiner)
+    """Either side may be a list of turns, as in TRL. Replies inside the prompt are context only."""
+    if (context := turns.listed(fields.get(prompt))) is None:
+        asked = (fields.passage() if prompt == "question" else "") + fields.optional(prompt)
+        context = [{"role": "user", "content": asked}]
+    joiner = "" if prompt == "prompt" and len(context) == 1 and isinstance(fields.get(prompt), str | None) else "\n"
+    return _conversation(fields, turns.as_context(context) + _reply(fields, completion), joiner=joiner)
+
+
+def _reply(fields: Fields, name: str) -> list[Turn]:
+    """A model that is taught to write JSON may well reply with a user's turn."""
+    found = turns.listed(fields.get(name))
+    if found and found[0]["role"] == "assistant":
+        return found
+    return [{"role": "assistant", "content": fields.text(name)}]
+
+
+def preference(fields: Fields, chosen: str, rejected: str) -> Conversation:
+    """The better reply is the row's target, and all that the two replies share is context."""
+    fields.remarks.append(
+        f"are preference pairs, of which only {chosen!r} is scored or trained on; for the other reply, give "
+        f"--column {chosen}={rejected} --column {rejected}={chosen}"
+    )
+    if chosen == "preferred_output" and isinstance(request := parsed(fields.get("input")), dict):
+        fields = replace(fields, values=fields.values | request)
+    better = turns.listed(fields.get(chosen))
+    if better and better[0]["role"] != "assistant":
+        worse = turns.listed(fields.get(rejected)) or []
+        shared = next((n for n, turn in enumerate(better[:-1]) if worse[n : n + 1] != [turn]), len(better) - 1)
+        return _conversation(fields, turns.as_context(better[:shared]) + better[shared:])
+    prompt = next((name for name in _PROMPTS if not is_blank(fields.get(name))), None)
+    if prompt == "instruction":
+        return instruction(fields, prompt, chosen, earlier_weight=0)
+    if prompt:
+        return pair(fields, prompt, chosen)
+    text = fields.text(chosen)
+    opening = os.path.commonprefix([text, fields.text(rejected)])
+    end = opening.rindex(_REPLY) + len(_REPLY) if _REPLY in opening else opening.rfind(" ")
+    if end <= 0:
+        raise Unusable("it has no prompt, and its two texts do not start alike")
+    return Conversation(messages=_exchange(text[:end], text[end:]), passage=True)
 
 
 def passage(fields: Fields, start: str, end: str, *, space: bool) -> Conversation:
@@ -73,16 +83,17 @@ def passage(fields: Fields, start: str, end: str, *, space: bool) -> Conversatio
     return Conversation(messages=_exchange(opening, ending), passage=True)
 
 
-def _instructed(fields: Fields, given: str, reply: str) -> list[dict[str, Any]]:
+def _instructed(fields: Fields, given: str, reply: str) -> list[Turn]:
     prompt = "\n\n".join(part for part in (fields.optional("instruction"), given) if part.strip())
     return _exchange(prompt, reply)
 
 
-def instruction(fields: Fields, _: str, reply: str) -> Conversation:
+def instruction(fields: Fields, _: str, reply: str, earlier_weight: int = 1) -> Conversation:
     history = [] if is_blank(fields.get("history")) else fields.items("history")
     if not all(isinstance(old, list) and len(old) == 2 for old in history):
         raise Unusable("'history' is not a list of prompt and reply pairs")
     earlier = [turn for old in history for turn in _exchange(*(as_text(part, "history") for part in old))]
+    earlier = earlier if earlier_weight else turns.as_context(earlier)
     given = fields.optional("input") or fields.optional("context")
     return _conversation(fields, earlier + _instructed(fields, given, fields.text(reply)), joiner="\n")
 

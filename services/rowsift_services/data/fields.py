@@ -1,21 +1,16 @@
 """Reads one record's fields as the types that a layout needs."""
 
+import ast
 import json
-import re
-from dataclasses import dataclass
-from typing import Any, Literal
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
 
+from rowsift.errors import InputError
+from rowsift_services.data.labels import Labels
 from rowsift_services.data.rows import Unusable
 
 _NO_LABEL = "it has no label; use a split that has labels"
-
-
-class StrayLabel(Exception):
-    """A label is none of the choices. `beyond` says whether it is just before the first or just after the last."""
-
-    def __init__(self, reason: str, beyond: Literal["first", "last", None]) -> None:
-        super().__init__(reason)
-        self.beyond = beyond
 
 
 def is_blank(value: Any) -> bool:
@@ -30,12 +25,43 @@ def as_text(value: Any, name: str) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str).strip('"')
 
 
+def parsed(value: Any) -> Any:
+    """A cell holds a list or an object as JSON, or as Python writes it, if pandas saved it. None for other text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return json.loads(json.dumps(ast.literal_eval(value.strip())))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
+
+
 @dataclass(frozen=True)
+class Clash:
+    """Stands for two columns that differ in their values, and in their names only by case or spaces."""
+
+    first: str
+    second: str
+
+
+@dataclass
 class Fields:
     values: dict[str, Any]
+    labels: Labels = field(default_factory=Labels)
+    # What the row's owner should know about how it was read, each the end of a sentence that starts "3 rows".
+    remarks: list[str] = field(default_factory=list)
 
     def get(self, name: str) -> Any:
-        return self.values.get(name)
+        if isinstance(value := self.values.get(name), Clash):
+            raise InputError(
+                f"the columns {value.first!r} and {value.second!r} could both be its {name}. Choose one, as in "
+                f"`--column {name}={value.first}`"
+            )
+        return value
 
     def optional(self, name: str) -> str:
         return as_text(self.get(name), name)
@@ -51,14 +77,11 @@ class Fields:
         return "".join(f"{text}\n" for text in texts if text)
 
     def nested(self, name: str) -> Any:
-        """A list or an object, which a CSV cell holds as JSON."""
-        value = self.get(name)
-        if is_blank(value):
+        if is_blank(self.get(name)):
             raise Unusable(f"{name!r} is empty")
-        try:
-            return json.loads(value) if isinstance(value, str) else value
-        except ValueError:
-            raise Unusable(f"{name!r} is not a list; in a CSV file, write it as JSON") from None
+        if (value := parsed(self.get(name))) is None:
+            raise Unusable(f"{name!r} is not a list; in a cell, write it as JSON")
+        return value
 
     def items(self, name: str) -> list[Any]:
         value = self.nested(name)
@@ -79,24 +102,5 @@ class Fields:
         given = self.answer(name).strip()
         if given in ("-1", "-1.0") and given not in choices:
             raise Unusable(_NO_LABEL)
-        by_text = choices.index(given) if given in choices and isinstance(self.get(name), str) else None
-        if re.fullmatch(r"[0-9]{1,9}(\.0)?", given):
-            index = int(float(given)) - first
-            could_be_text = name == "answer"
-        elif re.fullmatch(r"\(?[A-Za-z]\)?", given):
-            index = ord(given.strip("()").upper()) - ord("A")
-            could_be_text = not lettered
-        else:
-            index, could_be_text = -1, True
-        if 0 <= index < len(choices):
-            if could_be_text and by_text not in (None, index):
-                raise Unusable(f"{name!r} could be a position or a choice's text; give a number in a column 'label'")
-            return index
-        if by_text is not None:
-            return by_text
-        number = given.removesuffix(".0")
-        raise StrayLabel(
-            f"{name!r} is {given[:40]!r}, which is none of the {len(choices)} choices. Give a number counted from "
-            f"{first}, a letter or the choice's text",
-            "first" if number == str(first - 1) else "last" if number == str(first + len(choices)) else None,
-        )
+        is_text = isinstance(self.get(name), str)
+        return self.labels.index(name, given, choices, first, is_text=is_text, lettered=lettered)

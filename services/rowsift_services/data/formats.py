@@ -7,8 +7,9 @@ import json
 import re
 import sys
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
@@ -19,13 +20,15 @@ import pyarrow.parquet as pq
 
 from rowsift._records import FORMATS, dumps, format_of
 from rowsift.errors import InputError
-from rowsift_services.data import jsontext
+from rowsift_services.data import jsontext, sheets
+from rowsift_services.data.sheets import Cells, Header, Known
+from rowsift_services.data.workbooks import Workbook
 from rowsift_services.runtime import settings
 
 csv.field_size_limit(sys.maxsize)
 
-_MMLU_COLUMNS = ["question", "A", "B", "C", "D", "answer"]
-_HEADER_SEARCH_ROWS = 20
+_NO_SEPARATOR = "\ufdd0"
+_SAVE_AS_UTF8 = 'Save the file as UTF-8, which Excel calls "CSV UTF-8".'
 _CHUNK, _BATCH_BYTES, _BATCH_ROWS = 1 << 20, 8 << 20, 1024
 
 
@@ -43,23 +46,32 @@ class Source:
 
     name: str
     path: Path
+    # Once it is read: what was decided about it, and what its owner should know.
+    reading: dict[str, Any] = field(default_factory=dict, compare=False)
+    notices: list[str] = field(default_factory=list, compare=False)
+
+    @property
+    def has_cells(self) -> bool:
+        return format_of(self.name) in ("csv", "tsv", "excel")
 
     @property
     def typed(self) -> bool:
         return format_of(self.name) in ("parquet", "arrow")
 
-    def records(self, known: Callable[[Collection[str]], bool]) -> Iterator[Record]:
-        """`known` says whether some column names are a row's, which tells a header from a title or a wrapper."""
+    def records(self, known: Known) -> Iterator[Record]:
+        self.reading["format"] = format_of(self.name)
         try:
             match format_of(self.name):
                 case "jsonl":
-                    yield from self._json_lines()
+                    yield from self._json_lines(known)
                 case "json":
                     yield from self._json(known)
                 case "csv":
-                    yield from self._table(",;\t", known)
+                    yield from self._table(",;\t|", known)
                 case "tsv":
-                    yield from self._table("\t,;", known)
+                    yield from self._table("\t,;|", known)
+                case "excel":
+                    yield from self._workbook(known)
                 case "text":
                     yield from self._text()
                 case "parquet" | "arrow":
@@ -112,11 +124,14 @@ class Source:
         with io.TextIOWrapper(self._open(), encoding="utf-8-sig", newline="") as file:
             try:
                 for piece in iter(partial(read, file), ""):
+                    # UTF-16 with no byte-order mark is valid UTF-8, with a NUL beside each letter.
+                    if not breaks and "\0" in piece[:2]:
+                        raise InputError(f"{self.name} is not UTF-8. {_SAVE_AS_UTF8}")
                     breaks += piece.count("\n")
                     yield piece
             except UnicodeDecodeError as error:
                 number = breaks + error.object[: error.start].count(b"\n") + 1
-                raise InputError(f"{self.name}, line {number} is not UTF-8. Save the file as UTF-8.") from None
+                raise InputError(f"{self.name}, line {number} is not UTF-8. {_SAVE_AS_UTF8}") from None
 
     def _lines(self) -> Iterator[str]:
         for number, line in enumerate(self._pieces(lambda file: file.readline(self._row_limit + 1)), 1):
@@ -153,10 +168,12 @@ class Source:
         )
         return InputError(f"{self.name}, line {line} is not valid JSON: {cause}. Mend or remove that line.")
 
-    def _json_lines(self) -> Iterator[Record]:
+    def _json_lines(self, known: Known) -> Iterator[Record]:
+        first = next(filter(str.strip, self._pieces(lambda file: file.readline(_CHUNK))), "").strip()
+        if first.startswith("[") or first == "{":
+            yield from self._json(known)
+            return
         for number, line in enumerate(self._lines(), 1):
-            if number == 1 and line.lstrip().startswith("["):
-                raise InputError(f"{self.name} starts an array, and JSONL has an object on each line. Name it .json.")
             if line.strip():
                 try:
                     value = json.loads(line.rstrip("\r\n"))
@@ -164,7 +181,7 @@ class Source:
                     raise self._broken(number, error) from None
                 yield self._record(f"line {number}", value, line.strip())
 
-    def _json(self, known: Callable[[Collection[str]], bool]) -> Iterator[Record]:
+    def _json(self, known: Known) -> Iterator[Record]:
         """An array of rows, rows one after another, or one object that holds the array, as BBH's files do."""
         cursor = jsontext.Cursor(self._pieces(lambda file: file.readline(_CHUNK)), self._row_limit)
         try:
@@ -191,7 +208,7 @@ class Source:
         # A JSON string cannot hold a line break, so every one is layout.
         return self._record(place, value, re.sub(r"[\r\n][ \t\r\n]*", " ", text))
 
-    def _first_value(self, cursor: jsontext.Cursor, known: Callable[[Collection[str]], bool]) -> Iterator[Record]:
+    def _first_value(self, cursor: jsontext.Cursor, known: Known) -> Iterator[Record]:
         """A row; or the rows that it wraps, if it is all that the file holds."""
         if not cursor.peek():
             return
@@ -206,9 +223,7 @@ class Source:
         else:
             yield self._laid_out(place, value, text)
 
-    def _large_wrapper(
-        self, cursor: jsontext.Cursor, known: Callable[[Collection[str]], bool], place: str
-    ) -> Iterator[Record]:
+    def _large_wrapper(self, cursor: jsontext.Cursor, known: Known, place: str) -> Iterator[Record]:
         """The same rule for an object that is too large to be a row, or to be parsed at once."""
         names, lists = [], 0
         for _ in cursor.members("}") if cursor.take("{") else ():
@@ -243,7 +258,7 @@ class Source:
             if line.strip():
                 yield self._record(f"line {number}", {"text": line.rstrip("\r\n")})
 
-    def _cells(self, separator: str) -> Iterator[tuple[int, list[str]]]:
+    def _cells(self, separator: str) -> Iterator[Cells]:
         start, size = 1, 0
 
         def lines() -> Iterator[str]:
@@ -257,43 +272,42 @@ class Source:
         try:
             for cells in reader:
                 # A lone pair of quotes is an empty value that somebody wrote; bare separators are an empty row.
-                if cells == [""] or any(cell.strip() for cell in cells):
+                if cells == [""] or sheets.has_values(cells):
                     yield start, cells
                 start, size = reader.line_num + 1, 0
         except csv.Error as error:
             raise InputError(f"{self.name}, line {start} is not valid CSV: {error}. Check its quotes.") from None
 
-    def _header(self, separators: str, known: Callable[[Collection[str]], bool]) -> tuple[str, int, list[str]]:
-        """The separator, the number of rows before the data, and the column names."""
-        for separator in separators:
-            rows: list[list[str]] = []
-            try:
-                rows.extend(cells for _, cells in islice(self._cells(separator), _HEADER_SEARCH_ROWS))
-            except InputError:
-                # Under the wrong separator, quotes stand in odd places. A real fault is met again when rows are read.
-                rows = rows[:1]
-            # Only rows with a single value can be titles above a header.
-            first_wide = next((index for index, cells in enumerate(rows) if sum(map(bool, cells)) > 1), 0)
-            if rows and known(rows[first_wide]):
-                return separator, first_wide + 1, rows[first_wide]
-            if rows and all(len(cells) == 6 and cells[5].strip() in tuple("ABCD") for cells in rows):
-                return separator, 0, _MMLU_COLUMNS
-        return separators[0], 1, next(self._cells(separators[0]), (0, []))[1]
+    def _header(self, separators: str, known: Known) -> tuple[str, Header]:
+        heads: dict[str, list[Cells]] = {separator: [] for separator in separators}
+        for separator, rows in heads.items():
+            # Under the wrong separator, quotes stand in odd places. A real fault is met again when rows are read.
+            with suppress(InputError):
+                rows.extend(islice(self._cells(separator), sheets.SEARCH_ROWS))
+        found = {one: header for one, rows in heads.items() if (header := sheets.find_header(rows, known))}
+        if not found:
+            found = {separator: sheets.likely_header(rows) for separator, rows in heads.items()}
+        separator, header = max(found.items(), key=lambda pair: len(pair[1].names))
+        # Nothing shows the separator of a single column, so it may be one that leaves commas unquoted.
+        return _NO_SEPARATOR if len(header.names) == 1 else separator, header
 
-    def _table(self, separators: str, known: Callable[[Collection[str]], bool]) -> Iterator[Record]:
-        separator, skip, names = self._header(separators, known)
-        for line, cells in islice(self._cells(separator), skip, None):
-            if len(cells) != len(names):
-                raise InputError(
-                    f"{self.name}, line {line} has {len(cells)} cells, but there are {len(names)} columns. Put quotes "
-                    "around any value that holds the separator."
-                )
-            pairs = [(name, cell) for name, cell in zip(names, cells, strict=True) if name or cell]
-            value = dict(pairs)
-            if len(value) < len(pairs):
-                repeated = next(name for name in names if names.count(name) > 1)
-                raise InputError(f"{self.name} has two columns named {repeated!r}. Rename one.")
-            yield self._record(f"line {line}", value)
+    def _table(self, separators: str, known: Known) -> Iterator[Record]:
+        separator, header = self._header(separators, known)
+        self.reading["separator"] = None if separator == _NO_SEPARATOR else separator
+        self.reading["header"] = header.number
+        rows = islice(self._cells(separator), header.skip, None)
+        for number, value in sheets.records(self.name, header, rows, padded=False):
+            yield self._record(f"line {number}", value)
+
+    def _workbook(self, known: Known) -> Iterator[Record]:
+        with self._open() as file:
+            book = Workbook(self.name, file)
+            title, header = book.choose(known)
+            self.reading.update(sheet=title, header=header.number)
+            rows = islice(book.rows(title), header.skip, None)
+            for number, value in sheets.records(self.name, header, rows, padded=True):
+                yield self._record(f"row {number}", value)
+            self.notices[:] = book.notices(title)
 
 
 def _valid(batch: pa.RecordBatch) -> pa.RecordBatch:

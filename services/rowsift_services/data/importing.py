@@ -1,8 +1,8 @@
 """Reads files into a dataset."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -11,44 +11,51 @@ import pyarrow.parquet as pq
 
 from rowsift._records import escaped
 from rowsift.errors import InputError
-from rowsift_services.data import splits, tables
-from rowsift_services.data.fields import StrayLabel
-from rowsift_services.data.formats import Record, Source
-from rowsift_services.data.layouts import Reader
+from rowsift_services.data import profiles, splits, tables
+from rowsift_services.data.formats import Source
+from rowsift_services.data.labels import Labels
+from rowsift_services.data.layouts import Layout, Reader
 from rowsift_services.data.rows import Question, Row, Unusable
 
-_SUMMARY_COLUMNS, _SAMPLE_ROWS = 100, 3
+_SUMMARY_COLUMNS, _SUMMARY_FILES, _SAMPLE_ROWS = 100, 20, 3
 
 
 class Importer:
-    def __init__(self, columns: Mapping[str, str], notice: Callable[[str], None], tick: Callable[[], None]) -> None:
-        self._reader, self._notice, self._tick = Reader(columns), notice, tick
-        self._layouts: Counter[str] = Counter()
+    def __init__(self, reader: Reader, notice: Callable[[str], None], tick: Callable[[], None]) -> None:
+        self._reader, self._notice, self._tick = reader, notice, tick
         self._columns: dict[str, None] = {}
-        self._free_answers = 0
         self._unknown: InputError | None = None
-        # In the current file: the first label that lies just beyond each end of the choices.
-        self._strays: dict[str | None, str] = {}
+        # By file and layout.
+        self._labels: dict[tuple[str, Layout], Labels] = defaultdict(Labels)
 
     def run(self, sources: Sequence[Source], folder: Path) -> dict[str, Any]:
         """Writes the dataset's files into a folder, and returns its summary."""
         sources = self._without_copies(sources)
         tables.write(folder / tables.ROWS, self._lines(sources))
+        changed = [labels.settle(file) for (file, _), labels in self._labels.items()]
+        notices = [text for (file, _), labels in self._labels.items() for text in labels.notices(file)]
+        if any(changed):
+            tables.write(folder / tables.ROWS, self._lines(sources))
         dataset = tables.Dataset(folder / tables.ROWS)
         if not len(dataset):
             raise InputError(f"{sources[0].name} has no rows. Give a file with at least one.")
         places, reasons = dataset.values("place"), dataset.values("skipped")
         if all(dataset.values("skipped")):
             raise self._unknown or InputError(f"No row can be used. At {next(places)}, {next(reasons)}.")
-        for sentence in tables.describe_skipped(places, reasons, "rows", "cannot be used"):
-            self._notice(sentence)
+        notices += tables.describe_skipped(places, reasons, "rows", "cannot be used")
+        notices += [f"{count:,} of {len(dataset):,} rows {remark}." for remark, count in self._remarks.items()]
+        for text in chain(notices, *(source.notices for source in sources)):
+            self._notice(text)
         if all(source.typed for source in sources):
             _keep_types(sources, folder / tables.TYPED)
-        return dataset.summary() | {
+        return {
+            **dataset.summary(),
+            **profiles.of_characters(dataset),
             "layouts": dict(self._layouts),
-            "columns": [escaped(name) for name in self._columns][:_SUMMARY_COLUMNS],
+            "columns": [escaped(name[:200]) for name in self._columns][:_SUMMARY_COLUMNS],
             "mapped": sorted(self._reader.mapped),
             "files": len(sources),
+            "reading": [{"file": source.name, **source.reading} for source in sources[:_SUMMARY_FILES]],
             "free_answers": self._free_answers,
             "sample": list(islice(filter(None, dataset.values("preview")), _SAMPLE_ROWS)),
         }
@@ -67,42 +74,37 @@ class Importer:
         return kept
 
     def _lines(self, sources: Sequence[Source]) -> Iterator[dict[str, Any]]:
-        position = 0
+        self._layouts, self._remarks, self._free_answers, position = Counter[str](), Counter[str](), 0, 0
         for source in sources:
-            group, ends = splits.group_of(source.name), set[str]()
-            self._strays.clear()
+            group, has_cells = splits.group_of(source.name), source.has_cells
             for record in source.records(self._reader.knows):
                 self._tick()
                 if len(self._columns) < _SUMMARY_COLUMNS:
                     self._columns.update(dict.fromkeys(record.value))
-                row, subject = self._row(record)
+                # Saving a table on Windows also changes the line breaks within its cells.
+                value = {k: v.replace("\r\n", "\n") for k, v in record.value.items()} if has_cells else record.value
+                row, subject = self._row(source.name, record.place, value)
                 self._free_answers += isinstance(row, Question) and not row.choices
                 yield tables.line(position, record.place, subject or group, record.value, record.text, row)
                 position += 1
-                if isinstance(row, Question) and row.label in (0, len(row.choices) - 1):
-                    ends.add("last" if row.label else "first")
-            # A label past one end, with none at the other, means that all are counted another way and being misread.
-            for beyond, other in (("last", "first"), ("first", "last")):
-                if beyond in self._strays and other not in ends:
-                    raise InputError(self._strays[beyond])
 
-    def _row(self, record: Record) -> tuple[Row | str, str]:
-        found = self._reader.read(record.value)
-        if found is None:
-            self._unknown = self._unknown or self._reader.unknown_layout(record.place, record.value)
-            return "its columns match no known layout", ""
-        layout, fields = found
-        self._layouts[layout.name] += 1
-        subject = fields.get("subject")
+    def _row(self, file: str, place: str, record: Mapping[str, Any]) -> tuple[Row | str, str]:
         try:
-            return layout.build(fields, *layout.columns), escaped(subject) if isinstance(subject, str) else ""
+            found = self._reader.read(record)
+            if found is None:
+                self._unknown = self._unknown or self._reader.unknown_layout(place, record)
+                return "its columns match no known layout", ""
+            layout, fields = found
+            self._layouts[layout.name] += 1
+            fields.labels = self._labels[file, layout]
+            row, subject = layout.build(fields, *layout.columns), fields.get("subject")
         except Unusable as error:
             return str(error), ""
-        except StrayLabel as error:
-            self._strays.setdefault(error.beyond, f"{record.place}: {error}.")
-            return str(error), ""
         except InputError as error:
-            raise InputError(f"{record.place}: {error}.") from None
+            raise InputError(f"{place}: {error}.") from None
+        if fields.remarks:
+            self._remarks.update(fields.remarks)
+        return row, escaped(subject) if isinstance(subject, str) else ""
 
 
 def _keep_types(sources: Sequence[Source], path: Path) -> None:

@@ -34,7 +34,10 @@ class Conversation:
     @property
     def text(self) -> str:
         parts = [
-            turn["content"] + (dumps(turn["tool_calls"]) if "tool_calls" in turn else "") for turn in self.messages
+            (f"{turn['reasoning_content']}\n" if "reasoning_content" in turn else "")
+            + turn["content"]
+            + (dumps(turn["tool_calls"]) if "tool_calls" in turn else "")
+            for turn in self.messages
         ]
         return ("" if self.passage else "\n").join(parts)
 
@@ -87,8 +90,18 @@ class Tokens:
     text: str = ""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Prediction(Text):
+    """A saved answer, with whatever says which test item it is for."""
+
+    kind: ClassVar[str] = "prediction"
+    id: str
+    row: str
+    question: str
+
+
 Row = Text | Conversation | Question | Tokens
-_KINDS: dict[str, type[Row]] = {kind.kind: kind for kind in (Text, Conversation, Question, Tokens)}
+_KINDS: dict[str, type[Row]] = {kind.kind: kind for kind in (Text, Conversation, Question, Tokens, Prediction)}
 
 
 def to_json(row: Row) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 from typing import Literal
 
-Part = Literal["PART_UNSPECIFIED", "PART_TEST", "PART_EXAMPLES"]
+Part = Literal["PART_UNSPECIFIED", "PART_TEST", "PART_EXAMPLES", "PART_PREDICTIONS"]
 
 UNNAMED = "unnamed"
 _ALIASES = {"val": "validation", "valid": "validation"}

@@ -20,6 +20,8 @@ ROWS = "rows.parquet"
 # The source's own table, kept when it had Arrow types that JSON cannot hold.
 TYPED = "typed.parquet"
 SCORES = "scores.parquet"
+# The part that a row loses when it is cut.
+END = "end"
 
 SCHEMA = pa.schema(
     {
@@ -173,9 +175,13 @@ def describe_skipped(places: Iterable[str], reasons: Iterable[str | None], noun:
     return sentences
 
 
-def describe_unread(data: Dataset, reasons: Iterable[str | None], cut: int, noun: str, verb: str) -> list[str]:
-    """What was skipped, and what was cut."""
+def describe_unread(
+    data: Dataset, reasons: Iterable[str | None], omitted: Mapping[str, int], noun: str, verb: str
+) -> list[str]:
+    """What was skipped, and how many rows lost each part, such as their END."""
     sentences = describe_skipped(data.values("place"), reasons, noun, verb)
-    if cut:
-        sentences.append(f"{cut:,} of {len(data):,} {noun} lost their end to the length limit (--max-length).")
+    for part, count in sorted(omitted.items()):
+        cause = " to the length limit (--max-length)" if part == END else ", which the chat template leaves out"
+        remedy = "" if part == END else " `--template plain` keeps every part."
+        sentences.append(f"{count:,} of {len(data):,} {noun} lost their {part}{cause}.{remedy}")
     return sentences

@@ -10,6 +10,7 @@ import os
 import resource
 import subprocess
 import sys
+import zipfile
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rowsift._records import format_of
 from rowsift.errors import InputError
 from rowsift_services.data.formats import Source
 from rowsift_services.runtime import settings
@@ -26,12 +28,16 @@ from rowsift_services.runtime import settings
 _FREE_BYTES = 64 << 20
 # One batch of a table may take as much memory as this many of the largest rows, beside the parser's own.
 _BATCH_ROWS, _PARSER_BYTES = 32, 256 << 20
+# All of a workbook's text is in memory at once.
+_WORKBOOK_BYTES = 256 << 20
 
 
 def check(sources: Sequence[Source]) -> None:
     for source in sources:
         if source.name.lower().endswith(".gz"):
             _check_gzip(source)
+        if format_of(source.name) == "excel":
+            _check_workbook(source)
     if tables := [source for source in sources if source.typed]:
         done = subprocess.run(
             [sys.executable, "-P", "-m", __name__],
@@ -65,6 +71,19 @@ def _check_gzip(source: Source) -> None:
         file = gzip.GzipFile(fileobj=packed)
         while file.read(1 << 20):
             _check_size(source, packed.tell(), file.tell())
+
+
+def _check_workbook(source: Source) -> None:
+    """zipfile reads no more of a member than its stated size."""
+    if source.name.lower().endswith(".gz"):
+        raise InputError(f"{source.name} is a workbook inside a gzip file. Unpack it.")
+    unpacked = 0
+    # A damaged file is named when it is read.
+    with suppress(zipfile.BadZipFile, ValueError, NotImplementedError, OSError), zipfile.ZipFile(source.path) as file:
+        unpacked = sum(one.file_size for one in file.infolist())
+    _check_size(source, source.path.stat().st_size, unpacked)
+    if unpacked > _WORKBOOK_BYTES:
+        raise InputError(f"{source.name} unpacks into over {_WORKBOOK_BYTES >> 20} MB. Save it as CSV UTF-8.")
 
 
 def _check_table(source: Source) -> None:

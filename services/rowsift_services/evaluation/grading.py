@@ -1,16 +1,32 @@
-"""Takes the answer out of generated text, by DATE-LM's rules for GSM8K and BBH."""
+"""Marks generated text: by its letter, by a grader, or by DATE-LM's rules for GSM8K and BBH."""
 
 import re
 import string
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from numbers import Real
+from typing import Any
 
-from rowsift_services.data.rows import Question
+import numpy as np
+
+from rowsift.errors import InputError
+from rowsift_services.data.rows import Conversation, Question, Row
+from rowsift_services.evaluation import graders
+from rowsift_services.evaluation.items import Item
+from rowsift_services.evaluation.prompts import until_last_reply
+from rowsift_services.plugins import Grader
 
 _THOUSANDS = re.compile(r"(?<=[0-9]),(?=[0-9])")
 # A minus sign after a digit or a letter is a dash or a subtraction.
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:[0-9]*\.[0-9]+|[0-9]+)")
 _ANSWER = re.compile(r"the answer is:?(.*?)(?:\.(?![0-9])|\n|$)", re.IGNORECASE)
+_CUED = re.compile(
+    r"\b(?:answer|choice|option)(?: is:?| ?:)\s*(?:(?:option|choice) )?([^\n]*)|\\boxed\{(.*)", re.IGNORECASE
+)
+_LETTER = re.compile(r"[(\[]?([A-Za-z])(?:[)\]}]*[.:]?$|[)\].:,}]+(.*)|\s+(.*))", re.DOTALL)
+_GOES_ON = re.compile(r"(because|since|as|which)\b|\W")
+_MARKUP = re.compile(r"[*`$]|\\text\w*\{|\\[()]")
 
 
 @dataclass(frozen=True)
@@ -18,6 +34,67 @@ class Grade:
     correct: bool
     # None if the text has nothing in the expected form.
     answer: str | None
+
+
+def mark(row: Row, output: str, grader: Grader | None, record: Mapping[str, Any], *, finished: bool = True) -> Item:
+    """Text that is not `finished` counts only if it names a choice: its last number may be a step on the way."""
+    text, more = _without_reasoning(output), {}
+    if isinstance(row, Question) and row.choices:
+        choice = chosen(text, row.choices)
+        value, answer = float(choice == row.label), None if choice is None else string.ascii_uppercase[choice]
+        more = {"label": row.label, "choice": choice}
+    elif not (finished and text.strip()):
+        value, answer = 0.0, None
+    elif isinstance(row, Question) and grader is None:
+        found = grade(row, text)
+        value, answer = float(found.correct), found.answer
+    else:
+        value, answer = _by_grader(grader or graders.Exact(), text, _expected(row), record)
+    return {"acc": value, "acc_norm": value, "answer": answer, "unparsed": answer is None, **more}
+
+
+def chosen(text: str, choices: Sequence[str]) -> int | None:
+    """The choice that a reply names last after a cue such as "Answer:", or that is all it says."""
+    cued = [found[1] or found[2] or "" for found in _CUED.finditer(_MARKUP.sub("", text))]
+    plain = [" ".join(_MARKUP.sub("", one).casefold().split()).rstrip(".") for one in choices]
+    for said, is_cued in [*((one, True) for one in reversed(cued)), (_MARKUP.sub("", text), False)]:
+        words = " ".join(said.casefold().split()).rstrip(".")
+        letter = _LETTER.fullmatch(said.strip())
+        index = string.ascii_lowercase.index(letter[1].lower()) if letter else len(choices)
+        by_text = plain.index(words) if plain.count(words) == 1 else None
+        if letter and index < len(choices) and (letter[1].isupper() or (by_text is None and len(words) <= 3)):
+            rest = (letter[2] or letter[3] or "").strip()
+            # With only a space after it, it may open a sentence, as in "B is wrong" or "Answer: A cat".
+            in_sentence = letter[3] is not None and not re.match(r". *\n", said.strip())
+            in_sentence &= not is_cued or (letter[1] in "AI" and not _GOES_ON.match(rest))
+            own = rest.casefold().lstrip("-\u2013( ").startswith(plain[index])
+            hedged = re.match(r"(?:(?:or|and) )?\(?[B-HJ-Z]\b|(?:or|and) \(?[A-Z]\b", rest)
+            if not rest or own or not (by_text is not None or hedged or in_sentence):
+                return index
+        if by_text is not None:
+            return by_text
+    return None
+
+
+def _without_reasoning(output: str) -> str:
+    """A block that never closes is all reasoning."""
+    return output.rpartition("</think>")[2].partition("<think>")[0]
+
+
+def _expected(row: Row) -> str:
+    if isinstance(row, Conversation):
+        return _without_reasoning(until_last_reply(row).messages[-1]["content"]).strip()
+    assert isinstance(row, Question)
+    return row.answer or ""
+
+
+def _by_grader(grader: Grader, text: str, expected: str, record: Mapping[str, Any]) -> tuple[float, str | None]:
+    if (answer := grader.extract(text)) is None:
+        return 0, None
+    value = grader.grade(answer, expected, record)
+    if not (isinstance(value, Real | np.bool_) and 0 <= float(value) <= 1):
+        raise InputError(f"The grader gave {value!r:.60}. Have `grade` return True, False or a number from 0 to 1.")
+    return float(value), str(answer)
 
 
 def grade(question: Question, text: str) -> Grade:

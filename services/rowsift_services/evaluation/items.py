@@ -19,6 +19,8 @@ SCHEMA = pa.schema(
         "shots": pa.int64(),
         "acc": pa.float64(),
         "acc_norm": pa.float64(),
+        "loss": pa.float64(),
+        "tokens": pa.int64(),
         "label": pa.int64(),
         "choice": pa.int64(),
         "log_probabilities": pa.list_(pa.float64()),

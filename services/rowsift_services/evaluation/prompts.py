@@ -6,18 +6,22 @@ from string import ascii_uppercase
 from typing import Literal
 
 from rowsift.errors import InputError
-from rowsift_services.data.rows import Question, Row, Text, Unusable
+from rowsift_services.data import turns
+from rowsift_services.data.rows import Conversation, Question, Row, Text, Unusable
 from rowsift_services.data.tables import Entry
 
-Mode = Literal["likelihood", "letter", "generation"]
+Mode = Literal["likelihood", "letter", "generation", "loss"]
 
 _CUE = "\nAnswer:"
 _GENERATION_SHOTS = 8
 
 
 class Prompter:
-    def __init__(self, mode: Mode | None, examples: Sequence[Entry], shots: int | None) -> None:
-        self._mode, self._shots = mode, shots
+    def __init__(
+        self, mode: Mode | None, examples: Sequence[Entry], shots: int | None, *, graded: bool = False
+    ) -> None:
+        """`graded` says that the user has named a grader."""
+        self._mode, self._shots, self._graded = mode, shots, graded
         self._examples = [(entry.group, entry.row) for entry in examples if isinstance(entry.row, Question)]
         if shots and not self._examples:
             raise InputError(
@@ -27,19 +31,25 @@ class Prompter:
     def pose(self, row: Row, group: str) -> tuple[Mode, Row, int]:
         """The item's mode, the row as the model will read it, and how many examples precede it."""
         if not isinstance(row, Question):
-            if isinstance(row, Text):
-                raise Unusable("it is plain text, with no answer to get right")
-            if self._mode not in (None, "likelihood") or self._shots:
-                raise Unusable("it is not a question, so it is scored by likelihood alone, without --shots")
-            return "likelihood", row, 0
+            return self._pose_other(row)
         mode = self._mode or ("likelihood" if row.choices else "generation")
-        if mode == "generation" and row.choices:
-            raise Unusable("it has choices, so its mode is likelihood or letter")
         examples = self._examples_for(row, group, mode)
-        if mode == "letter":
+        if mode == "letter" or (mode == "generation" and row.choices):
             row, examples = _lettered(row), [_lettered(example) for example in examples]
         opening = [(examples[0] if examples else row).preamble, *(example.text for example in examples)]
         return mode, replace(row, prompt="\n\n".join([*filter(None, opening), row.prompt])), len(examples)
+
+    def _pose_other(self, row: Row) -> tuple[Mode, Row, int]:
+        mode = self._mode or ("generation" if self._graded and isinstance(row, Conversation) else "likelihood")
+        if isinstance(row, Text) and mode != "loss":
+            raise Unusable("it is plain text, with no answer to get right; use --mode loss")
+        if mode == "letter" or self._shots:
+            raise Unusable("it is not a question, so it has no letters and takes no --shots")
+        if mode != "generation":
+            return mode, row, 0
+        if not isinstance(row, Conversation):
+            raise Unusable("it is token ids, so its mode is likelihood or loss")
+        return mode, until_last_reply(row), 0
 
     def _examples_for(self, row: Question, group: str, mode: Mode) -> list[Question]:
         """The first ones of the item's own subject, if it has any."""
@@ -60,6 +70,14 @@ class Prompter:
                 f"--shots is {wanted}, and there are {len(own or self._examples)} examples{subject}. Lower it."
             )
         return chosen
+
+
+def until_last_reply(row: Conversation) -> Conversation:
+    """With that reply as its only target."""
+    last = max(index for index, turn in enumerate(row.messages) if turns.is_target(turn))
+    if "tool_calls" in row.messages[last]:
+        raise Unusable("its last reply is a tool call, which has no text to grade; use --mode loss")
+    return replace(row, messages=[*turns.as_context(row.messages[:last]), row.messages[last]])
 
 
 def _lettered(row: Question) -> Question:

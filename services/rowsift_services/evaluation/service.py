@@ -5,19 +5,25 @@ from importlib.metadata import version
 
 import grpc
 
+from rowsift.errors import InputError
 from rowsift.v1 import evaluation_pb2 as pb
 from rowsift.v1 import evaluation_pb2_grpc
+from rowsift_services.evaluation import graders
 from rowsift_services.evaluation.comparison import Compare, CompareSpec
+from rowsift_services.evaluation.hosted import AskEndpoint
+from rowsift_services.evaluation.marking import EvaluateSpec, Marking
+from rowsift_services.evaluation.predictions import GradePredictions
 from rowsift_services.evaluation.rankings import GradeScores, GradeSpec
 from rowsift_services.evaluation.robustness import MeasureRobustness, RobustnessSpec
 from rowsift_services.evaluation.runs import CompareRuns, RunsSpec
-from rowsift_services.evaluation.tasks import Evaluate, EvaluateSpec, ImportTask, TaskSpec
+from rowsift_services.evaluation.tasks import Evaluate, ImportTask, TaskSpec
 from rowsift_services.modeling.settings import ENCODER_VERSION
-from rowsift_services.runtime import diagnosis, manifests, rpc
+from rowsift_services.runtime import diagnosis, manifests, registry, rpc
+from rowsift_services.runtime.endpoints import Endpoint
 from rowsift_services.runtime.runner import Runner
 
 # Raise "evaluation" with any change to a prompt, a mark or an interval.
-_VERSIONS = {"evaluation": "1", "encoder": ENCODER_VERSION}
+_VERSIONS = {"evaluation": "2", "encoder": ENCODER_VERSION}
 CHECKS = {"device": diagnosis.device, "workers": diagnosis.workers}
 
 
@@ -32,7 +38,18 @@ class Evaluation(evaluation_pb2_grpc.EvaluationServiceServicer):
         spec.model = rpc.resolve(self._store, spec.model, "model")
         spec.examples = rpc.resolve(self._store, spec.examples, "dataset")
         versions = _VERSIONS | ({"lm-eval": version("lm-eval")} if "task" in benchmark.summary else {})
-        return pb.EvaluateResponse(job=rpc.start(self._runner, Evaluate, spec, versions, request))
+        spec.predictions = rpc.resolve(self._store, spec.predictions, "dataset")
+        task: type[Marking] = Evaluate if spec.model else AskEndpoint if spec.endpoint else GradePredictions
+        if "task" in benchmark.summary and not spec.model:
+            raise InputError("An lm-eval task needs a model's weights. Give the benchmark as a file instead.")
+        if spec.mode is None and benchmark.summary["kind"] == "text":
+            spec.mode = "loss"
+        if spec.endpoint:
+            versions["outside"] = Endpoint(spec.endpoint).model
+        if spec.grader:
+            grader = graders.build(spec.grader, spec.grader_options)
+            spec.grader_options, versions["grader"] = rpc.plain(grader), registry.version(type(grader))
+        return pb.EvaluateResponse(job=rpc.start(self._runner, task, spec, versions, request))
 
     def Compare(self, request: pb.CompareRequest, context: object) -> pb.CompareResponse:
         spec = rpc.parse(CompareSpec, request.spec)

@@ -1,4 +1,4 @@
-"""95% intervals for an accuracy, and for the difference between runs."""
+"""95% intervals for an accuracy or a loss, and for the difference between runs."""
 
 from dataclasses import asdict
 from typing import Any
@@ -6,14 +6,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rowsift.errors import InputError
 from rowsift_services.data.intervals import QUANTILE, Estimate, wilson
 
-# One value from 0 to 1 for each test item.
+# One value for each test item: from 0 to 1, or its part in a loss.
 Marks = NDArray[np.float64]
 
 
 def accuracy(marks: Marks) -> Estimate:
     return wilson(float(marks.mean()), len(marks))
+
+
+def loss_marks(losses: Marks, tokens: Marks) -> Marks:
+    """The mean over all tokens is a ratio. These have it as their mean, and its variance by the delta method."""
+    overall = np.average(losses, weights=tokens)
+    return overall + (losses - overall) * tokens / tokens.mean()
+
+
+def loss(marks: Marks) -> Estimate:
+    from scipy.stats import t
+
+    if len(marks) < 2:
+        raise InputError("One row cannot show how much a loss varies. Give at least two that can be used.")
+    value, half = float(marks.mean()), float(t.ppf(QUANTILE, len(marks) - 1) * marks.std(ddof=1) / len(marks) ** 0.5)
+    return Estimate(value, max(0, value - half), value + half)
 
 
 def mean_of_groups(groups: list[Marks]) -> Estimate:
@@ -23,7 +39,9 @@ def mean_of_groups(groups: list[Marks]) -> Estimate:
     )
 
 
-def difference(marks: Marks, others: list[Marks], controls: list[Marks], chance: float) -> Estimate:
+def difference(
+    marks: Marks, others: list[Marks], controls: list[Marks], chance: float, *, share: bool = True
+) -> Estimate:
     """One run less the mean of others on the same items, under two kinds of chance.
 
     Other test items would give another difference: that is the variance of the paired differences. Another run would
@@ -35,14 +53,18 @@ def difference(marks: Marks, others: list[Marks], controls: list[Marks], chance:
     paired = marks - np.mean(others, axis=0)
     count = len(paired)
     # One imagined disagreement, so that runs that agree on every one of a few items are not called equal for certain.
-    of_items = (((paired - paired.mean()) ** 2).sum() + 1) / max(1, count - 1) / count
+    of_items = (((paired - paired.mean()) ** 2).sum() + share) / max(1, count - 1) / count
     of_runs = np.var([one.mean() for one in controls], ddof=1) * chance
+    if not of_items + of_runs:
+        return Estimate(*[float(paired.mean())] * 3)
     freedom = (of_items + of_runs) ** 2 / (of_items**2 / max(1, count - 1) + of_runs**2 / (len(controls) - 1))
     half = float(t.ppf(QUANTILE, freedom) * (of_items + of_runs) ** 0.5)
     value = float(paired.mean())
-    return Estimate(value, max(-1, value - half), min(1, value + half))
+    bound = 1 if share else np.inf
+    return Estimate(value, max(-bound, value - half), min(bound, value + half))
 
 
-def judged(difference: Estimate) -> dict[str, Any]:
-    verdict = "better" if difference.low > 0 else "worse" if difference.high < 0 else "no detectable difference"
+def judged(difference: Estimate, *, less_is_better: bool = False) -> dict[str, Any]:
+    above, below = ("worse", "better") if less_is_better else ("better", "worse")
+    verdict = above if difference.low > 0 else below if difference.high < 0 else "no detectable difference"
     return {**asdict(difference), "verdict": verdict}

@@ -15,7 +15,10 @@ from transformers import AutoConfig, AutoTokenizer
 
 from rowsift.errors import InputError
 from rowsift_services.data.rows import Row, Tokens, Unusable
-from rowsift_services.modeling.rendering import Rendered, Renderer, Span
+from rowsift_services.data.tables import END
+from rowsift_services.modeling import adapters
+from rowsift_services.modeling.rendering import Rendered, Renderer
+from rowsift_services.modeling.spans import Span
 from rowsift_services.modeling.settings import Encoding
 
 _DEFAULT_LENGTH, _CLOSING_TOKENS = 2048, 4
@@ -30,6 +33,14 @@ class Encoded:
     cut: bool = False
     # For a row that lost its end, the tokens that closed it, such as end-of-text.
     closing: tuple[int, ...] = ()
+    # The parts of it that the chat template leaves out.
+    lost: tuple[str, ...] = ()
+    # How many tokens were cut from its end.
+    beyond: int = 0
+
+    @property
+    def omitted(self) -> tuple[str, ...]:
+        return (END, *self.lost) if self.cut else self.lost
 
     def closed(self) -> "Encoded":
         """The row ending as it would have uncut, at the same length."""
@@ -58,7 +69,10 @@ class Vocabulary:
         if not plain or self._backend.get_vocab_size(with_added_tokens=False) < 10:
             raise InputError("The model has no tokenizer. Save one into its folder with tokenizer.save_pretrained.")
         self.start: list[int] = framed[: framed.index(plain[0])] if plain[0] in framed else []
-        self.size: int = config.vocab_size
+        if own != base:
+            adapters.check_tokenizer(base, self._backend.get_vocab())
+        self.size: int = (adapter and adapters.embedding_rows(adapter)) or config.vocab_size
+        self._base, self._config = base, config
         self.context: int | None = getattr(config, "max_position_embeddings", None)
 
     @staticmethod
@@ -70,6 +84,23 @@ class Vocabulary:
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(self._backend.get_vocab(), sort_keys=True).encode()).hexdigest()
+
+    def stray_ending(self, rows: Sequence[Encoded]) -> str | None:
+        """A special token that ends some row's targets, and at which the model is not set to stop."""
+        generation = self._base / "generation_config.json"
+        saved = json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None
+        named = (saved, getattr(self._config, "eos_token_id", None), self.tokenizer.eos_token_id)
+        stops = [token for one in named for token in (one if isinstance(one, list) else [one])]
+        endings = {int(row.ids[row.targets][-1]) for row in rows if not row.cut}.difference(stops)
+        added = self.tokenizer.added_tokens_decoder
+        return next((str(added[one]) for one in sorted(endings) if one in added and added[one].special), None)
+
+    def marked(self, row: Encoded) -> list[tuple[str, bool]]:
+        """A row's text in pieces, each with whether its tokens are targets."""
+        runs = np.split(np.arange(len(row.ids)), np.flatnonzero(np.diff(row.targets)) + 1)
+        ends = [len(self.tokenizer.decode(row.ids[: run[-1] + 1].tolist())) for run in runs]
+        text = self.tokenizer.decode(row.ids.tolist())
+        return [(text[a:b], bool(row.targets[run[0]])) for a, b, run in zip([0, *ends], ends, runs, strict=False)]
 
     def split(self, texts: list[str]) -> list[Any]:
         return self._backend.encode_batch(texts, add_special_tokens=False)
@@ -109,7 +140,8 @@ class Encoder:
             start = self.vocabulary.start if one.needs_start else []
             offsets = np.array([(0, 0)] * len(start) + tokens.offsets).reshape(-1, 2)
             said = _overlap(offsets, one.spans)
-            results[index] = self._fit(start + tokens.ids, said | _overlap(offsets, one.ends), said, whole)
+            fitted = self._fit(start + tokens.ids, said | _overlap(offsets, one.ends), said, whole)
+            results[index] = replace(fitted, lost=one.lost) if one.lost and isinstance(fitted, Encoded) else fitted
         return [results[index] for index in range(len(rows))]
 
     def _fit(self, ids: list[int], targets: NDArray[np.bool_], said: NDArray[np.bool_], whole: bool) -> Encoded | str:
@@ -134,9 +166,8 @@ class Encoder:
                 closing = ids[int(np.flatnonzero(said)[-1]) + 1 :][-min(_CLOSING_TOKENS, end - 1) :]
         kept = targets[start:end].copy()
         kept[0] = False
-        return Encoded(
-            np.array(ids[start:end], dtype=np.int32), kept, start > 0 or bool(targets[end:].any()), tuple(closing)
-        )
+        cut = start > 0 or bool(targets[end:].any())
+        return Encoded(np.array(ids[start:end], dtype=np.int32), kept, cut, tuple(closing), beyond=len(ids) - end)
 
 
 def _overlap(offsets: NDArray[np.int64], spans: list[Span]) -> NDArray[np.bool_]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rowsift.errors import InputError
-from rowsift_services.modeling import batching, head, matmul, packing
+from rowsift_services.modeling import adapters, batching, head, matmul, packing
 from rowsift_services.modeling.batching import Batch, Reading
 from rowsift_services.modeling.encoding import Encoded
 from rowsift_services.modeling.matmul import widened
@@ -50,7 +50,7 @@ def load_network(
             trust_remote_code=False,
             output_loading_info=True,
         )
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         cause = str(error).splitlines()[0]
         raise InputError(f"Cannot load the model as a causal language model: {cause} Give another.") from error
     # transformers fills what is missing with random values, and only logs it.
@@ -67,15 +67,18 @@ def _with_adapter(network: Any, adapter: Path, trainable: bool) -> Any:
         config = PeftConfig.from_pretrained(adapter)
         if config.is_prompt_learning:
             raise ValueError("it learns a prompt, and only adapters of weights are supported.")
+        adapters.fit_embeddings(network, adapter)
         config.inference_mode, config.base_model_name_or_path = not trainable, None
         network = get_peft_model(network, config)
         report = network.load_adapter(str(adapter), "default", is_trainable=trainable, torch_device="cpu")
+    except InputError:
+        raise
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise InputError(
-            f"The adapter does not fit its base model: {str(error)[:400]} Check its configuration."
+            f"The adapter does not fit its base model: {str(error)[:400]} Give the right one with --base-model."
         ) from error
     if strays := [*report.missing_keys, *report.unexpected_keys]:
-        raise InputError(f"The adapter does not fit its base model, at {strays[0]}. Check its configuration.")
+        raise InputError(f"The adapter does not fit its base model, at {strays[0]}. Give its own with --base-model.")
     return network
 
 

@@ -2,19 +2,21 @@
 
 import re
 from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
 from rowsift.errors import InputError
-from rowsift_services.data.conversations import is_target
 from rowsift_services.data.rows import Conversation, Question, Text, Unusable
+from rowsift_services.data.turns import Turn
 from rowsift_services.modeling.settings import TEMPLATES, Encoding
+from rowsift_services.modeling.spans import Span, locate
 
-Span = tuple[int, int]
-
-# Code points that Unicode sets aside for a program's own use, so that no text has them.
-_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
+_REASONING = "reasoning_content"
+# Some templates write the date, and a job that resumed on another day would read other tokens. This is Llama 3's own.
+_TODAY = datetime(2024, 7, 26)
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Rendered:
     ends: list[Span]
     # A model's own template writes its start token, and a second one would be wrong.
     needs_start: bool = True
+    # The parts of the row that the template leaves out.
+    lost: tuple[str, ...] = ()
 
 
 class Renderer:
@@ -44,15 +48,14 @@ class Renderer:
     def render(self, row: Text | Conversation | Question) -> Rendered:
         if isinstance(row, Text):
             return self._bare("", row.text)
+        asked_bare = self._settings.template is None and not self._settings.system
         if isinstance(row, Question):
             context, reply = row.pair()
-            if self._settings.template is None or row.suffix is not None:
+            if asked_bare or row.suffix is not None:
                 return self._bare(context, reply)
             turns = [{"role": "user", "content": context}, {"role": "assistant", "content": reply.lstrip()}]
             return self._chat(Conversation(messages=turns))
-        untemplated = self._settings.template is None and not self._tokenizer.chat_template
-        simple = [turn["role"] for turn in row.messages] == ["user", "assistant"] and not _has_tools(row)
-        if row.passage or (untemplated and simple):
+        if row.passage or (asked_bare and not self._tokenizer.chat_template and _is_simple(row)):
             return self._bare(row.messages[0]["content"] + row.joiner, row.messages[1]["content"])
         return self._chat(row)
 
@@ -64,43 +67,31 @@ class Renderer:
         return Rendered(whole, [(len(context), len(text))], [(len(text), len(whole))])
 
     def _chat(self, row: Conversation) -> Rendered:
-        text = self._apply(row, row.messages)
-        spans = self._spans_by_marks(row, text) or self._spans_by_prefixes(row, text)
+        turns = row.messages
+        if self._settings.system and not any(turn["role"] == "system" for turn in turns):
+            turns = [{"role": "system", "content": self._settings.system}, *turns]
+        apply = partial(self._apply, row.tools)
+        text = apply(turns)
+        spans, lost = locate(turns, text, apply, self._ending)
+        if row.tools and text == self._apply(None, turns):
+            lost.add("tool definitions")
         ends = [found.span() for _, end in spans if self._settings.eos and (found := self._ending.match(text, end))]
-        return Rendered(text, spans, ends, needs_start=self._built_in)
+        return Rendered(text, spans, ends, needs_start=self._built_in, lost=tuple(sorted(lost)))
 
-    def _spans_by_marks(self, row: Conversation, text: str) -> list[Span] | None:
-        """Marks each reply and sees where the marks land. Searching for a reply's text could find another copy."""
-        if any("tool_calls" in turn or "reasoning_content" in turn for turn in row.messages):
-            return None
-        turns = [{**turn, "content": _marked(turn["content"])} if is_target(turn) else turn for turn in row.messages]
-        marked = self._apply(row, turns)
-        found = list(re.finditer(f"{_OPEN}[^{_OPEN}{_CLOSE}]*{_CLOSE}", marked))
-        if len(found) != sum(map(is_target, row.messages)) or re.sub(f"[{_OPEN}{_CLOSE}]", "", marked) != text:
-            return None
-        return [(match.start() - 2 * n, match.end() - 2 * n - 2) for n, match in enumerate(found)]
-
-    def _spans_by_prefixes(self, row: Conversation, text: str) -> list[Span]:
-        """For turns that the template builds from more than their content, such as tool calls."""
-        spans = []
-        for index, turn in enumerate(row.messages):
-            if not is_target(turn):
-                continue
-            before = self._apply(row, row.messages[:index], prompt=True) if index else None
-            through = self._apply(row, row.messages[: index + 1]).rstrip()
-            if before is None or not (text.startswith(before) and text.startswith(through)):
-                raise Unusable("the chat template rewrites its turns, so their targets are unknown")
-            silent = {key: value for key, value in turn.items() if key != "tool_calls"}
-            if "tool_calls" in turn and through == self._apply(row, [*row.messages[:index], silent]).rstrip():
-                raise Unusable("the chat template leaves out its tool calls; try --template plain")
-            endings = [found for found in self._ending.finditer(through, len(before)) if found.end() == len(through)]
-            spans.append((len(before), endings[0].start() if endings else len(through)))
-        return spans
-
-    def _apply(self, row: Conversation, turns: list[dict[str, Any]], *, prompt: bool = False) -> str:
+    def _apply(self, tools: list[Any] | None, turns: list[Turn], prompt: bool = False) -> str:
+        # Each family of templates has its own name for it.
+        turns = [
+            turn | dict.fromkeys(("thinking", "reasoning"), turn[_REASONING]) if _REASONING in turn else turn
+            for turn in turns
+        ]
         try:
             return self._tokenizer.apply_chat_template(
-                turns, tools=row.tools, chat_template=self._source, add_generation_prompt=prompt, tokenize=False
+                turns,
+                tools=tools,
+                chat_template=self._source,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                strftime_now=_TODAY.strftime,
             )
         except TemplateSyntaxError as error:
             raise InputError(f"The chat template is broken at line {error.lineno}: {error} Mend it.") from None
@@ -109,11 +100,6 @@ class Renderer:
             raise Unusable(f"the chat template refuses it ({str(error)[:200]})") from None
 
 
-def _has_tools(row: Conversation) -> bool:
-    return bool(row.tools) or any("tool_calls" in turn for turn in row.messages)
-
-
-def _marked(content: str) -> str:
-    """The marks go inside any outer space, which a template may trim."""
-    core = content.strip()
-    return content.replace(core, f"{_OPEN}{core}{_CLOSE}", 1)
+def _is_simple(row: Conversation) -> bool:
+    more = row.tools or any("tool_calls" in turn or _REASONING in turn for turn in row.messages)
+    return [turn["role"] for turn in row.messages] == ["user", "assistant"] and not more

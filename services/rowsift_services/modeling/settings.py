@@ -8,11 +8,12 @@ from rowsift.errors import InputError
 Precision = Literal["auto", "float32", "bfloat16", "float64"]
 
 # Raise it with any change to the tokens or the targets that a row gets.
-ENCODER_VERSION = "1"
+ENCODER_VERSION = "2"
 
 _PLAIN = (
     "{% if tools %}Tools: {{ tools | tojson }}\n\n{% endif %}"
-    "{% for turn in messages %}{{ turn.role | capitalize }}: {{ turn.content | trim }}"
+    "{% for turn in messages %}{{ turn.role | capitalize }}: "
+    "{% if turn.reasoning_content %}<think>{{ turn.reasoning_content }}</think> {% endif %}{{ turn.content | trim }}"
     "{% if turn.tool_calls %}{{ turn.tool_calls | tojson }}{% endif %}"
     "{% if turn.role == 'assistant' %}{{ eos_token }}{% endif %}{% if not loop.last %}{{ '\n\n' }}{% endif %}"
     "{% endfor %}{% if add_generation_prompt %}{{ '\n\nAssistant:' }}{% endif %}"
@@ -30,6 +31,8 @@ class Encoding:
     template: str | None = None
     max_length: int | None = None
     eos: bool = True
+    # For conversations that have no system prompt.
+    system: str | None = None
 
     def __post_init__(self) -> None:
         if self.template not in (None, "model", *TEMPLATES) and "{" not in str(self.template):

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import platform
+import resource
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -51,6 +52,15 @@ def release() -> None:
     gc.collect()
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
+
+
+def peak_bytes() -> int:
+    """The most that this process has held: on its GPU, if it has used one."""
+    # Another thread may be half-way through importing torch.
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda and hasattr(cuda, "max_memory_reserved") and cuda.is_initialized():
+        return cuda.max_memory_reserved()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def share_one_heap() -> None:

@@ -1,11 +1,25 @@
 """What every client of a server that speaks OpenAI's API needs."""
 
+import os
+import re
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
 from urllib.parse import urlsplit
 
+import requests
+
 from rowsift._wire import is_local
-from rowsift.errors import PreconditionError
+from rowsift.errors import InputError, PreconditionError, UnavailableError
+from rowsift_services.runtime.settings import Setting
+
+_RETRIES, _LONGEST_WAIT = 4, 120
+# To connect, and for a model that reasons at length to answer.
+_TIMEOUTS = (10, 600)
 
 
 class Address:
@@ -25,3 +39,122 @@ def pause(seconds: float, waiting: Callable[[], None]) -> None:
     while (left := end - time.monotonic()) > 0:
         waiting()
         time.sleep(min(left, 0.25))
+
+
+def check_name(name: str) -> None:
+    """A request gives a name and never a URL, so that only the operator decides where rows and keys are sent."""
+    if not re.fullmatch(r"\w+", name, re.ASCII):
+        raise InputError(
+            "endpoint is a name, and not an address. Set ROWSIFT_ENDPOINT_<NAME>_URL where the services run, and give "
+            "that name."
+        )
+
+
+class Refusal(Exception):
+    """The server will not take this request, however often it is sent. The message lacks its full stop."""
+
+    def __init__(self, message: str, response: requests.Response) -> None:
+        super().__init__(message)
+        # As the API's error object has them.
+        self.code = self.param = None
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            error = response.json()["error"]
+            self.code, self.param = error.get("code"), error.get("param")
+
+
+class _Gate:
+    """Spaces the requests that all of this process's jobs send to one endpoint."""
+
+    def __init__(self) -> None:
+        self._lock, self._opens = threading.Lock(), 0.0
+
+    def enter(self, gap: float, waiting: Callable[[], None]) -> None:
+        while True:
+            with self._lock:
+                if (left := self._opens - (now := time.monotonic())) <= 0:
+                    self._opens = now + gap
+                    return
+            pause(left, waiting)
+
+    def close(self, seconds: float) -> None:
+        with self._lock:
+            self._opens = max(self._opens, time.monotonic() + seconds)
+
+
+_gates: dict[str, _Gate] = defaultdict(_Gate)
+
+
+class Endpoint:
+    """One that the operator has named."""
+
+    def __init__(self, name: str) -> None:
+        check_name(name)
+        self.noun, self.prefix = f"The endpoint {name!r}", f"ROWSIFT_ENDPOINT_{name.upper()}"
+        url, self.model, key = (os.environ.get(f"{self.prefix}_{one}", "") for one in ("URL", "MODEL", "KEY"))
+        if not url:
+            raise PreconditionError(
+                f"There is no endpoint {name!r}. Set {self.prefix}_URL and _MODEL where the services run."
+            )
+        self._address = Address(url, key, f"{self.prefix}_URL")
+        # A server's default model changes, and stored results would then be mixed with new ones.
+        if not self.model:
+            raise PreconditionError(f"{self.noun} has no model. Set {self.prefix}_MODEL where the services run.")
+        self._gate, self._gap = _gates[self.prefix], 60 / Setting(f"{self.prefix}_RPM", 1e9)()
+
+    def post(self, path: str, body: dict[str, Any], waiting: Callable[[], None]) -> Any:
+        """The answer's JSON, or None if it is not JSON. A failure that may pass holds back every request."""
+        for retry in range(_RETRIES + 1):
+            self._gate.enter(self._gap, waiting)
+            wait = 0.5 * 2**retry
+            try:
+                response = self._send(path, {"model": self.model, **body})
+            except requests.RequestException as error:
+                failure = "is too slow" if isinstance(error, requests.ReadTimeout) else "cannot be reached"
+            else:
+                if response.status_code == 200:
+                    with suppress(ValueError):
+                        return response.json()
+                    return None
+                self._check_transient(response)
+                failure, wait = f"answers {response.status_code}", _retry_after(response, wait)
+            if wait > _LONGEST_WAIT:
+                raise UnavailableError(
+                    f"{self.noun} {failure}, and asks for a wait of {wait:,.0f} seconds. Run the command again after "
+                    "that; finished work is kept."
+                )
+            if retry < _RETRIES:
+                self._gate.close(wait)
+        remedy = f"with a lower {self.prefix}_RPM" if failure.endswith("429") else "when it is well"
+        raise UnavailableError(
+            f"{self.noun} still {failure} after {_RETRIES + 1} tries. Run the command again {remedy}; finished work "
+            "is kept."
+        )
+
+    def _send(self, path: str, body: dict[str, Any]) -> requests.Response:
+        with requests.Session() as session:
+            session.trust_env = self._address.takes_proxy
+            url, headers = f"{self._address.url}/{path}", self._address.headers
+            return session.post(url, json=body, headers=headers, timeout=_TIMEOUTS, allow_redirects=False)
+
+    def _check_transient(self, response: requests.Response) -> None:
+        status = response.status_code
+        if status in (401, 403):
+            raise PreconditionError(f"{self.noun} refuses its key. Correct {self.prefix}_KEY where the services run.")
+        refusal = Refusal(
+            f"{self.noun} answers {status}: {response.text[:300]!r}. Check {self.prefix}_URL and {self.prefix}_MODEL",
+            response,
+        )
+        if refusal.code == "insufficient_quota":
+            raise PreconditionError(f"{self.noun} has used up its quota. Add to it, and run the command again.")
+        if status not in (408, 409, 429) and status < 500:
+            raise refusal
+
+
+def _retry_after(response: requests.Response, default: float) -> float:
+    """The header holds seconds or a date."""
+    asked = response.headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"\d+(\.\d+)?", asked):
+        return float(asked)
+    with suppress(ValueError):
+        return parsedate_to_datetime(asked).timestamp() - time.time()
+    return default

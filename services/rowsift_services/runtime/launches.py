@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rowsift.errors import RowsiftError, _from_reason
-from rowsift_services.runtime import sources
+from rowsift_services.runtime import device, sources
 from rowsift_services.runtime.jobs import Job
 from rowsift_services.runtime.logs import log
 from rowsift_services.runtime.store import canonical
@@ -55,12 +55,13 @@ class Launch:
         return [self.kind, self.job.id, self.id]
 
     def report(self, index: int, shard: int, done: float) -> None:
-        self.job.store.write(self._key("reports", index), canonical([shard, done]))
+        self.job.store.write(self._key("reports", index), canonical([shard, done, device.peak_bytes()]))
 
-    def reports(self) -> dict[int, float]:
-        """The share that is done of each shard that a worker has in hand."""
-        found = (self.job.store.read_json(self._key("reports", index)) for index in range(len(self.shares)))
-        return dict(filter(None, found))
+    def reports(self) -> tuple[dict[int, float], int]:
+        """The share that is done of each shard that a worker has in hand, and the most memory that any has held."""
+        read = (self.job.store.read_json(self._key("reports", index)) for index in range(len(self.shares)))
+        found = list(filter(None, read))
+        return {shard: done for shard, done, _ in found}, max((peak for *_, peak in found), default=0)
 
     def fail(self, error: RowsiftError, trace: str) -> None:
         record = {"reason": error.reason, "message": str(error), "trace": trace}

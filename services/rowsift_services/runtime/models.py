@@ -27,12 +27,16 @@ def check_hub_id(repo: object, revision: object, noun: str) -> None:
 
 def pin(repo: str, revision: str | None) -> str:
     """The commit that a hub model's revision stands for. With no network or no token, the cached one."""
+    return settings_file(repo, revision).parent.name
+
+
+def settings_file(repo: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download
 
     check_hub_id(repo, revision, "model")
     for name in ("config.json", "adapter_config.json"):
         try:
-            return Path(hf_hub_download(repo, name, revision=revision)).parent.name
+            return Path(hf_hub_download(repo, name, revision=revision))
         except Exception as error:
             if _is_full_disk(error):
                 raise

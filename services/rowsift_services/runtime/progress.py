@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from rowsift_services.runtime import device
 from rowsift_services.runtime.jobs import Job
 from rowsift_services.runtime.logs import redacted
 from rowsift_services.runtime.store import canonical
@@ -13,6 +14,7 @@ class Progress:
         self._job, self._attempt, self._started = job, attempt, time.monotonic()
         self._state: dict[str, Any] = {"stage": "", "fraction": 0.0}
         self._pace_from: tuple[float, float] | None = None
+        self.workers_peak = 0
 
     def record(self, stage: str, fraction: float, note: str = "") -> None:
         now = time.monotonic()
@@ -29,5 +31,6 @@ class Progress:
 
     def tick(self, _: float = 0) -> None:
         """Records only that time has passed."""
-        record = self._state | {"seconds": time.monotonic() - self._started}
+        peak = self.workers_peak or device.peak_bytes()
+        record = self._state | {"seconds": time.monotonic() - self._started, "peak_bytes": peak}
         self._job.store.write(self._job.key("progress", self._attempt), canonical(record))

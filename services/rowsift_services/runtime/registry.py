@@ -1,15 +1,16 @@
 """Finds plug-ins by their entry points, or in the files that the server was started with.
 
-Rowsift's own methods and variant types are entry points too.
+Rowsift's own methods, graders and variant types are entry points too.
 """
 
+import dataclasses
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.metadata import entry_points
 from typing import Any, Generic, TypeVar
 
-from rowsift._method_files import MethodFile
+from rowsift._plugin_files import PluginFile
 from rowsift.errors import InputError
 from rowsift_services.runtime import rpc, sources
 
@@ -18,7 +19,7 @@ T = TypeVar("T")
 
 class Registry(Generic[T]):
     def __init__(
-        self, group: str, noun: str, base: type[T], files: Callable[[], Mapping[str, MethodFile]] = dict
+        self, group: str, noun: str, base: type[T], files: Callable[[], Mapping[str, PluginFile]] = dict
     ) -> None:
         self._group, self._noun, self._base, self._files = group, noun, base, files
         self._loaded: dict[str, type[T]] = {}
@@ -33,6 +34,15 @@ class Registry(Generic[T]):
             with self._lock:
                 self._loaded[name] = self._import(name)
         return self._loaded[name]
+
+    def build(self, name: str, options: Mapping[str, Any], flag: str) -> T:
+        """For plug-ins that are dataclasses of their options."""
+        kind: Any = self.load(name)
+        known = [field.name for field in dataclasses.fields(kind)]
+        if unknown := [key for key in options if key not in known]:
+            remedy = f"Its options are {', '.join(known)}." if known else f"It has none, so leave {flag} out."
+            raise InputError(f"{name} has no option {unknown[0]!r}.{rpc.did_you_mean(unknown[0], known)} {remedy}")
+        return rpc.parse(kind, options)
 
     def _find(self, name: str) -> tuple[str, Callable[[], object]]:
         """Where a plug-in is, and what loads it."""
@@ -71,7 +81,7 @@ class Registry(Generic[T]):
         return kind
 
 
-def _from_file(file: MethodFile) -> object:
+def _from_file(file: PluginFile) -> object:
     defined = vars(sources.run_file(file))
     if file.attribute not in defined:
         raise NameError(f"the file defines no {file.attribute}")

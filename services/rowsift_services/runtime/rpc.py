@@ -77,6 +77,7 @@ def job_message(runner: Runner, job: Job) -> jobs_pb2.Job:
         notices=job.notices(),
         attempts=status.attempts,
         seconds=sum(attempt.pop("seconds", 0) for attempt in progress),
+        peak_bytes=max((attempt.pop("peak_bytes", 0) for attempt in progress), default=0),
     )
     message.create_time.FromDatetime(datetime.fromtimestamp(request["created"], UTC))
     if status.state == "running":

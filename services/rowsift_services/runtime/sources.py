@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-from rowsift._method_files import MethodFile
+from rowsift._plugin_files import PluginFile
 
 _OURS = "rowsift_services"
 # Top-level modules and packages.
@@ -34,7 +34,7 @@ def add_plugin(module_name: str) -> None:
         _plugins.add(package)
 
 
-def run_file(file: MethodFile) -> ModuleType:
+def run_file(file: PluginFile) -> ModuleType:
     """A plug-in's file as a module, once. Its folder is not importable, so its digest covers all of its own code."""
     # The file's own name may be that of a library, as in random.py.
     name = f"_rowsift_file_{hashlib.sha256(bytes(file.path)).hexdigest()[:12]}"

@@ -1,5 +1,6 @@
 """The job that sketches every row of a pool, and the search of what it stores."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -77,20 +78,20 @@ class Index(Task[IndexSpec]):
             "scales": scales.numpy(),
             "rows": np.array(rows.positions, np.int64)[finite],
         }
-        return Outcome(arrays, rows.skipped, sum(one.cut for one in rows.encoded)).to_record()
+        return Outcome(arrays, rows.skipped, rows.omitted).to_record()
 
     def finish(self) -> str:
         self.input(self.spec.model, "model")
-        skipped, cut, size = list[str | None](), 0, 0
+        skipped, omitted, size = list[str | None](), Counter[str](), 0
         for number, outcome in enumerate(map(Outcome.from_record, self.records(0))):
             self.report()
             path = self.scratch / f"sketches-{number:05}.safetensors"
             size += path.write_bytes(safetensors.numpy.save(dict(outcome.arrays)))
             skipped += outcome.skipped
-            cut += outcome.cut
+            omitted.update(outcome.omitted)
         if all(skipped):
             raise InputError(f"No row of the pool can be indexed. For the first, {skipped[0]}.")
-        for sentence in tables.describe_unread(self._pool, skipped, cut, "rows", "are not indexed"):
+        for sentence in tables.describe_unread(self._pool, skipped, omitted, "rows", "are not indexed"):
             self.job.add_notice(sentence)
         return self.publish("index", {"rows": len(skipped), "skipped": sum(map(bool, skipped)), "bytes": size})
 

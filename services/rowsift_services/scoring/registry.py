@@ -3,14 +3,14 @@
 import dataclasses
 import inspect
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from rowsift import _method_files
-from rowsift.errors import InputError
+from rowsift import _plugin_files
 from rowsift_services.plugins import Method
 from rowsift_services.runtime import registry, rpc
 
-_METHODS = registry.Registry("rowsift.methods", "method", Method, _method_files.configured)
+_METHODS = registry.Registry("rowsift.methods", "method", Method, partial(_plugin_files.configured, "method"))
 names, load, version = _METHODS.names, _METHODS.load, registry.version
 
 
@@ -22,12 +22,7 @@ def automatic(has_model: bool, aggregate: str) -> str:
 
 
 def build(name: str, options: Mapping[str, Any]) -> Method:
-    kind = load(name)
-    known = [field.name for field in dataclasses.fields(kind)]
-    if unknown := [key for key in options if key not in known]:
-        remedy = f"Its options are {', '.join(known)}." if known else "It has none, so leave --option out."
-        raise InputError(f"{name} has no option {unknown[0]!r}.{rpc.did_you_mean(unknown[0], known)} {remedy}")
-    return rpc.parse(kind, options)
+    return _METHODS.build(name, options, "--option")
 
 
 def defaults(kind: type[Method]) -> dict[str, Any]:

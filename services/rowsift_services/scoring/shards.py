@@ -1,6 +1,7 @@
 """Runs one pass of a method on some rows. It knows nothing of jobs or the store."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
@@ -35,11 +36,11 @@ class Outcome:
 
     arrays: Arrays
     skipped: list[str | None]
-    cut: int = 0
+    omitted: Mapping[str, int] = field(default_factory=dict)
     tokens: int = 0
 
     def to_record(self) -> bytes:
-        notes = json.dumps({"skipped": self.skipped, "cut": self.cut, "tokens": self.tokens}).encode()
+        notes = json.dumps({"skipped": self.skipped, "omitted": self.omitted, "tokens": self.tokens}).encode()
         return safetensors.numpy.save({**self.arrays, _NOTES: np.frombuffer(notes, np.uint8)})
 
     @classmethod
@@ -64,6 +65,10 @@ class Rows:
         self.slots = [slot for slot in rows if not self.skipped[slot]]
         self.usable = [rows[slot] for slot in self.slots]
         self.positions = [entries[slot].position for slot in self.slots]
+
+    @property
+    def omitted(self) -> Counter[str]:
+        return Counter(part for one in self.encoded for part in one.omitted)
 
     def only(self, indices: Sequence[int]) -> "Rows":
         """It shares the reasons, so that a row which is skipped there is skipped here."""
@@ -119,9 +124,7 @@ class Sweep:
         step = self.passes[stage]
         has_work = rows.slots or step.over == "results"
         returned = step.run(_Shard(self, step, rows, progress)) if has_work else None
-        outcome = Outcome(
-            {}, rows.skipped, sum(one.cut for one in rows.encoded), sum(len(one.ids) for one in rows.encoded)
-        )
+        outcome = Outcome({}, rows.skipped, rows.omitted, sum(len(one.ids) for one in rows.encoded))
         if stage == len(self.passes) - 1:
             outcome.arrays = {
                 SCORES: _spread(returned if has_work else np.zeros((0, len(self.weights))), rows, len(self.weights))

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -120,7 +121,7 @@ class Score(Task[ScoreSpec]):
     def finish(self) -> str:
         self._current, aggregation, path = None, self._aggregation, self.scratch / tables.SCORES
         schema = tables.COLUMNS_SCHEMA if aggregation.keeps_columns else tables.SCORES_SCHEMA
-        hashes, start, cut, tokens = self._pool.values("row_hash"), 0, 0, 0
+        hashes, start, omitted, tokens = self._pool.values("row_hash"), 0, Counter[str](), 0
         waiting: list[pa.Table] = []
         with pq.ParquetWriter(path, schema) as writer:
             for outcome in self._combined():
@@ -130,14 +131,15 @@ class Score(Task[ScoreSpec]):
                 if aggregation.keeps_columns:
                     columns.append(self._as_lists(found))
                 waiting.append(pa.table(columns, schema=schema))
-                start, cut, tokens = start + count, cut + outcome.cut, tokens + outcome.tokens
+                start, tokens = start + count, tokens + outcome.tokens
+                omitted.update(outcome.omitted)
                 if start == len(self._pool) or sum(one.nbytes for one in waiting) > _GROUP_BYTES:
                     writer.write_table(pa.concat_tables(waiting))
                     waiting.clear()
         written = Dataset(path)
         if all(written.values("skipped")):
             raise InputError(f"No row of the pool can be scored. For the first, {next(written.values('skipped'))}.")
-        self._account(self._pool, written.values("skipped"), cut, "rows", "have no score")
+        self._account(self._pool, written.values("skipped"), omitted, "rows", "have no score")
         scores = (one for one in written.values("score") if one is not None)
         first = next(scores)
         if start > 1 and all(one == first for one in scores):
@@ -148,7 +150,9 @@ class Score(Task[ScoreSpec]):
             summary["meaning"] += f" {aggregation.meaning}"
             summary |= {"aggregate": aggregation.name} | ({"groups": aggregation.groups} if aggregation.groups else {})
         if self._checkpoints:
-            summary |= {"precision": self._precision} | ({"cut": cut, "tokens": tokens} if tokens else {})
+            summary |= {"precision": self._precision} | (
+                {"cut": omitted[tables.END], "tokens": tokens} if tokens else {}
+            )
         if self.spec.checkpoints:
             summary["checkpoint_weights"] = self._checkpoint_weights
         return self.publish("scores", summary)
@@ -173,7 +177,7 @@ class Score(Task[ScoreSpec]):
             ]
             scores = np.hstack(blocks)
             scores[[bool(reason) for reason in skipped]] = np.nan
-            yield Outcome({SCORES: scores}, skipped, outcomes[0].cut, outcomes[0].tokens)
+            yield Outcome({SCORES: scores}, skipped, outcomes[0].omitted, outcomes[0].tokens)
 
     def _as_lists(self, found: Any) -> pa.Array:
         """With a null for each column that has no usable reference, and for each row that has no score."""
@@ -183,8 +187,8 @@ class Score(Task[ScoreSpec]):
         offsets = pa.array(np.cumsum([0, *scored]) * width, pa.int32())
         return pa.ListArray.from_arrays(offsets, pa.array(whole.ravel(), from_pandas=True), mask=pa.array(~scored))
 
-    def _account(self, data: Dataset, reasons: Any, cut: int, noun: str, verb: str) -> None:
-        for sentence in tables.describe_unread(data, reasons, cut, noun, verb):
+    def _account(self, data: Dataset, reasons: Any, omitted: Counter[str], noun: str, verb: str) -> None:
+        for sentence in tables.describe_unread(data, reasons, omitted, noun, verb):
             self.job.add_notice(sentence)
 
     def _outcomes(self, stage: int) -> Iterator[Outcome]:
@@ -254,9 +258,7 @@ class Score(Task[ScoreSpec]):
         rows = Rows(self._references, self._encoder)
         if not rows.slots:
             raise InputError(f"No row of the references can be used. For the first, {rows.skipped[0]}.")
-        self._account(
-            self._reference_data, rows.skipped, sum(one.cut for one in rows.encoded), "references", "are left out"
-        )
+        self._account(self._reference_data, rows.skipped, rows.omitted, "references", "are left out")
         return self._aggregation.live(set(rows.positions))
 
     @cached_property

@@ -1,6 +1,7 @@
 """Orders rows by score, and turns a budget into a number of rows."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from fractions import Fraction
 from itertools import cycle, islice
@@ -43,6 +44,32 @@ def parse_amount(flag: str, amount: str) -> Fraction | int:
     if (found := re.fullmatch(r"([0-9]*\.?[0-9]+) ?%", amount)) and 0 < (share := Fraction(found[1]) / 100) <= 1:
         return share
     raise InputError(f"{flag} cannot be {amount!r}. Give a count from 1 up, such as 150, or a share, such as 10%.")
+
+
+def parse_share(amount: str) -> Fraction:
+    """25% or 0.25."""
+    if found := re.fullmatch(r"([0-9]*\.?[0-9]+) ?(%?)", amount.strip()):
+        share = Fraction(found[1]) / (100 if found[2] else 1)
+        if 0 < share <= 1:
+            return share
+    raise InputError(f"--max-share cannot be {amount!r}. Give a share, such as 25%.")
+
+
+def capped(
+    order: NDArray[np.int64], groups: Sequence[str | None], sizes: NDArray[np.int64], budget: int, amount: str
+) -> NDArray[np.int64]:
+    """The order, without each row that would take its group past its share of the budget."""
+    cap, taken, kept = int(parse_share(amount) * budget), Counter[str | None](), []
+    for row in order.tolist():
+        if taken[groups[row]] + sizes[row] <= cap:
+            taken[groups[row]] += int(sizes[row])
+            kept.append(row)
+    if taken.total() < budget <= sizes[order].sum():
+        raise InputError(
+            f"At --max-share {amount}, the pool's {len({groups[row] for row in order}):,} groups fill only "
+            f"{taken.total():,} of the {budget:,} that you keep. Raise the share, or keep less."
+        )
+    return np.array(kept, dtype=np.int64)
 
 
 def count_rows(flag: str, amount: str, pool: int, eligible: int) -> int:

@@ -7,11 +7,11 @@ from rowsift.v1 import selection_pb2_grpc
 from rowsift_services.modeling.settings import ENCODER_VERSION
 from rowsift_services.runtime import rpc
 from rowsift_services.runtime.runner import Runner
-from rowsift_services.selection import packing, tasks, variants
+from rowsift_services.selection import packing, screening, tasks, variants
 from rowsift_services.variants import catalog
 
 # Raise "selection" with any change to which rows are chosen or marked.
-_VERSIONS = {"selection": "2", "encoder": ENCODER_VERSION}
+_VERSIONS = {"selection": "3", "encoder": ENCODER_VERSION}
 _VARIANT_VERSIONS = _VERSIONS | catalog.versions(())
 
 
@@ -27,11 +27,11 @@ class Selection(selection_pb2_grpc.SelectionServiceServicer):
         return pb.SelectResponse(job=rpc.start(self._runner, tasks.Select, spec, _VERSIONS, request))
 
     def Screen(self, request: pb.ScreenRequest, context: object) -> pb.ScreenResponse:
-        spec = rpc.parse(tasks.ScreenSpec, request.spec)
+        spec = rpc.parse(screening.ScreenSpec, request.spec)
         spec.dataset = rpc.resolve(self._store, spec.dataset, "dataset")
-        spec.benchmark = rpc.resolve(self._store, spec.benchmark, "dataset")
+        spec.benchmarks = [rpc.resolve(self._store, one, "dataset") for one in spec.benchmarks]
         spec.model = rpc.resolve(self._store, spec.model, "model")
-        return pb.ScreenResponse(job=rpc.start(self._runner, tasks.Screen, spec, _VERSIONS, request))
+        return pb.ScreenResponse(job=rpc.start(self._runner, screening.Screen, spec, _VERSIONS, request))
 
     def Pack(self, request: pb.PackRequest, context: object) -> pb.PackResponse:
         spec = rpc.parse(packing.PackSpec, request.spec)

@@ -1,63 +1,28 @@
-"""The jobs that choose rows and screen them."""
+"""The job that chooses rows."""
 
 import json
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from rowsift.errors import InputError
-from rowsift_services.data import tables
-from rowsift_services.data.rows import Row, Text, Tokens
+from rowsift_services.data import layouts, tables
+from rowsift_services.data.fields import is_blank
 from rowsift_services.data.scores import read_columns, scores_for
-from rowsift_services.data.tables import Dataset, Entry
-from rowsift_services.modeling.settings import Encoding
-from rowsift_services.runtime import models
+from rowsift_services.data.tables import Dataset
 from rowsift_services.runtime.manifests import Artifact
-from rowsift_services.runtime.tasks import Spec, Stage, Task
+from rowsift_services.runtime.tasks import Task
 from rowsift_services.selection import ranking
-from rowsift_services.selection.leaks import LeakFinder
-
-if TYPE_CHECKING:
-    from rowsift_services.modeling.encoding import Encoder
+from rowsift_services.selection.tokenizing import TokenizingTask, WithTokenizer
 
 # Ties are worth a notice once position, and not score, has picked more than this share of the rows.
 _FEW_TIES = 0.05
-_LEAKS = "leaks.parquet"
-_LEAK_REASON = "it holds a test item"
 
 
-class _WithTokenizer(Spec):
-    model: str | None = None
-    encoding: Encoding = Encoding()
-    whole_rows: bool = False
-
-
-S = TypeVar("S", bound=_WithTokenizer)
-
-
-class _TokenizingTask(Task[S]):
-    @cached_property
-    def _encoder(self) -> "Encoder":
-        from rowsift_services.modeling.encoding import Encoder, Vocabulary
-
-        assert self.spec.model
-        return Encoder(Vocabulary(*models.folders(self.input(self.spec.model, "model"))), self.spec.encoding)
-
-    def _lengths(self, entries: Sequence[Entry]) -> list[int | str]:
-        """Each row's tokens in training, or the reason why it has none."""
-        self.report()
-        encoded = iter(self._encoder.encode([entry.row for entry in entries if entry.row], whole=self.spec.whole_rows))
-        results = [entry.skipped or next(encoded) for entry in entries]
-        return [one if isinstance(one, str) else len(one.ids) for one in results]
-
-
-class SelectSpec(_WithTokenizer):
+class SelectSpec(WithTokenizer):
     pool: str
     scores: str | None = None
     keep: str | None = None
@@ -66,11 +31,17 @@ class SelectSpec(_WithTokenizer):
     temperature: float = Field(default=0, ge=0)
     seed: int = 42
     round_robin: bool = False
+    group_by: str | None = None
+    max_share: str | None = None
 
     @model_validator(mode="after")
     def _has_budget(self) -> Self:
         if self.round_robin and (self.temperature or not self.scores):
             raise InputError("--round-robin takes rows by their scores alone. Give scores, and no --temperature.")
+        if (self.group_by is None) != (self.max_share is None) or (self.group_by and self.drop):
+            raise InputError("--group-by and --max-share limit what is kept. Give both, with --keep or --keep-tokens.")
+        if self.max_share is not None:
+            ranking.parse_share(self.max_share)
         if self.keep is not None:
             ranking.parse_amount("--keep", self.keep)
         elif self.drop is not None:
@@ -82,7 +53,7 @@ class SelectSpec(_WithTokenizer):
         return self
 
 
-class Select(_TokenizingTask[SelectSpec]):
+class Select(TokenizingTask[SelectSpec]):
     kind = "select"
     spec_type = SelectSpec
 
@@ -97,8 +68,8 @@ class Select(_TokenizingTask[SelectSpec]):
         scores[unusable] = np.nan
         summary: dict[str, Any] = {"pool_rows": len(pool)}
         if spec.keep_tokens:
-            found = [one for chunk in pool.chunks() for one in self._lengths(chunk)]
-            lengths = np.array([0 if isinstance(one, str) else one for one in found])
+            found = (one for chunk in pool.chunks() for one in self._encoded(chunk))
+            lengths = np.array([0 if isinstance(one, str) else len(one.ids) for one in found])
             scores[lengths == 0] = np.nan
         if spec.round_robin:
             order = ranking.in_turns(self._columns(), ~np.isnan(scores))
@@ -107,11 +78,13 @@ class Select(_TokenizingTask[SelectSpec]):
         if not len(order):
             raise InputError("No row of the pool is both usable and scored. Check the scores, and inspect the pool.")
         if spec.keep_tokens:
+            order = self._capped(pool, order, lengths, spec.keep_tokens)
             count = ranking.count_within(spec.keep_tokens, lengths[order].tolist())
             summary["tokens"] = int(lengths[order[:count]].sum())
         else:
             flag, amount = ("--keep", spec.keep) if spec.keep else ("--drop", spec.drop or "")
             count = ranking.count_rows(flag, amount, len(pool), len(order))
+            order = self._capped(pool, order, np.ones(len(pool), np.int64), count)
         chosen = np.zeros(len(pool), dtype=bool)
         chosen[order[:count]] = True
         if spec.drop and chosen.all():
@@ -120,6 +93,25 @@ class Select(_TokenizingTask[SelectSpec]):
             self._note_ties(scores, order, count)
         _copy_rows(source, ~chosen if spec.drop else chosen, self)
         return self.publish("dataset", Dataset(self.scratch / tables.ROWS).summary() | summary)
+
+    def _capped(
+        self, pool: Dataset, order: NDArray[np.int64], sizes: NDArray[np.int64], budget: int
+    ) -> NDArray[np.int64]:
+        if not (self.spec.group_by and self.spec.max_share):
+            return order
+        name, groups = self.spec.group_by, list[str | None]()
+        for record in map(json.loads, pool.values("record")):
+            self.report()
+            value = record[name] if name in record else layouts.folded(record).get(layouts.fold(name))
+            groups.append(None if is_blank(value) else str(value).strip())
+        if not any(groups):
+            raise InputError(
+                f"--group-by names {name!r}, and no row has a value in such a column. Choose from "
+                f"{', '.join(map(repr, list(record)[:30]))}."
+            )
+        if lacking := groups.count(None):
+            self.job.add_notice(f"{lacking:,} of {len(pool):,} rows have no {name!r}, and count as one group.")
+        return ranking.capped(order, groups, sizes, budget, self.spec.max_share)
 
     def _scores(self, pool: Dataset) -> NDArray[np.float64]:
         assert self.spec.scores
@@ -150,77 +142,3 @@ def _copy_rows(source: Artifact, wanted: NDArray[np.bool_], task: Task[Any]) -> 
                 if (here := wanted[start : start + len(batch)]).any():
                     writer.write_batch(batch.filter(here))
                 start += len(batch)
-
-
-class ScreenSpec(_WithTokenizer):
-    dataset: str
-    benchmark: str | None = None
-    keep_leaks: bool = False
-
-
-class Screen(_TokenizingTask[ScreenSpec]):
-    kind = "screen"
-    spec_type = ScreenSpec
-
-    @cached_property
-    def stages(self) -> list[Stage]:
-        return [Stage("Screening rows", [len(shard) for shard in self._shards])]
-
-    def run(self, stage: int, shard: int) -> bytes:
-        entries = self._data.entries(self._shards[shard])
-        lengths = self._lengths(entries) if self.spec.model else [0] * len(entries)
-        findings = [
-            (self._finder.find(self._text(entry.row)) if entry.row and self.spec.benchmark else [], length)
-            for entry, length in zip(entries, lengths, strict=True)
-        ]
-        self.report(1)
-        return json.dumps(findings).encode()
-
-    def finish(self) -> str:
-        for artifact, kind in ((self.spec.benchmark, "dataset"), (self.spec.model, "model")):
-            if artifact:
-                self.input(artifact, kind)
-        findings = [finding for record in self.records(0) for finding in json.loads(record)]
-        pairs = [{"row": row, "item": item} for row, (items, _) in enumerate(findings) for item in items]
-        schema = pa.schema({"row": pa.int64(), "item": pa.int64()})
-        pq.write_table(pa.Table.from_pylist(pairs, schema), self.scratch / _LEAKS)
-        tables.write(self.scratch / tables.ROWS, self._marked(findings))
-        source = self.input(self.spec.dataset, "dataset")
-        typed = {name: digest for name, digest in source.files.items() if name == tables.TYPED}
-        summary = Dataset(self.scratch / tables.ROWS).summary() | {
-            "leaks": len({pair["row"] for pair in pairs}),
-            "leaked_items": len({pair["item"] for pair in pairs}),
-        }
-        if self.spec.model:
-            summary["tokens"] = sum(length for _, length in findings if isinstance(length, int))
-        return self.publish("dataset", summary, self.store_scratch() | typed)
-
-    def _marked(self, findings: list[tuple[list[int], int | str]]) -> Iterator[dict[str, Any]]:
-        for line, (items, length) in zip(self._data.lines(), findings, strict=True):
-            leak = _LEAK_REASON if items and not self.spec.keep_leaks else None
-            yield line | {"skipped": line["skipped"] or leak or (length if isinstance(length, str) else None)}
-
-    def _text(self, row: Row) -> str:
-        if not isinstance(row, Tokens):
-            return row.text
-        if self.spec.model is None:
-            raise InputError("Rows of token ids cannot be searched for test items without a model. Give --model.")
-        vocabulary = self._encoder.vocabulary
-        return vocabulary.tokenizer.decode([one for one in row.ids if one < vocabulary.size])
-
-    @cached_property
-    def _data(self) -> Dataset:
-        return Dataset(self.input(self.spec.dataset, "dataset").path(tables.ROWS))
-
-    @cached_property
-    def _shards(self) -> list[range]:
-        return self._data.shards(min_rows=tables.GROUP_ROWS)
-
-    @cached_property
-    def _finder(self) -> LeakFinder:
-        assert self.spec.benchmark
-        items = Dataset(self.input(self.spec.benchmark, "dataset").path(tables.ROWS)).entries()
-        rows = {entry.position: entry.row for entry in items if entry.row}
-        return LeakFinder(
-            {n: Text(text=self._text(row)) if isinstance(row, Tokens) else row for n, row in rows.items()}
-        )

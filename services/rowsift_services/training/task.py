@@ -1,6 +1,7 @@
 """The training job: one long shard, which keeps its own checkpoints."""
 
 import json
+from collections import Counter
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -83,6 +84,11 @@ class Train(Task[TrainSpec]):
         base, adapter = models.folders(start)
         encoder = Encoder(Vocabulary(base, adapter), spec.encoding)
         rows, summary = self._encode(encoder)
+        if spec.settings.tuning == "lora" and (stray := encoder.vocabulary.stray_ending(rows)):
+            self.job.add_notice(
+                f"Replies end with {stray}, which is not one of the model's stop tokens. A base model may never have "
+                "learned it, and LoRA cannot teach it, so the tuned model may not stop. If so, use --template plain."
+            )
         if spec.settings.objective == "pretrain":
             rows = loop.pack(rows, encoder.max_length)
         precision = (
@@ -133,11 +139,11 @@ class Train(Task[TrainSpec]):
         reasons = [one if isinstance(one, str) else None for one in results]
         if not rows:
             raise InputError(f"No row can be trained on. At {data.column('place')[0]}, {reasons[0]}.")
-        cut = sum(row.cut for row in rows)
-        for sentence in tables.describe_unread(data, reasons, cut, "rows", "are not trained on"):
+        omitted = Counter(part for row in rows for part in row.omitted)
+        for sentence in tables.describe_unread(data, reasons, omitted, "rows", "are not trained on"):
             self.job.add_notice(sentence)
         tokens = sum(len(row.ids) for row in rows)
-        return rows, {"rows": len(rows), "skipped": len(data) - len(rows), "cut": cut, "tokens": tokens}
+        return rows, {"rows": len(rows), "skipped": len(data) - len(rows), "cut": omitted[tables.END], "tokens": tokens}
 
     def _train(self, trainer: "Trainer", ranks: "Ranks") -> None:
         checkpoints = Checkpoints(self, ranks)

@@ -9,7 +9,8 @@ from typing import Any
 from rowsift._records import dumps
 from rowsift.errors import InputError
 from rowsift_services.data import questions, rows, tables
-from rowsift_services.data.fields import Fields, StrayLabel, is_blank
+from rowsift_services.data.fields import Fields, is_blank
+from rowsift_services.data.layouts import folded
 from rowsift_services.data.rows import Question, Unusable
 from rowsift_services.plugins import Item
 from rowsift_services.variants import catalog, text
@@ -99,7 +100,7 @@ def read(dataset: tables.Dataset) -> list[Variant | Unread]:
                 raise Unusable(line["skipped"])
             one = _variant(rows.from_json(line["kind"], line["row"]), json.loads(line["record"]))
             found.append(replace(one, position=position, place=line["place"], group=line["group"]))
-        except (Unusable, StrayLabel) as error:
+        except Unusable as error:
             found.append(Unread(position, line["place"], str(error)))
         except InputError as error:
             raise InputError(f"{line['place']}: {error}") from None
@@ -147,7 +148,7 @@ def _variant(row: rows.Row, record: Mapping[str, Any]) -> Variant:
         raise Unusable("it is not a multiple-choice question")
     if row.suffix is not None:
         raise Unusable("its choices fill a blank in mid-sentence")
-    fields = Fields({name.strip().lower(): value for name, value in record.items()})
+    fields = Fields(folded(record))
     if not is_blank(fields.get(questions.SHEET)):
         fields = Fields({**fields.nested(questions.SHEET), **{name: fields.get(name) for name in LABELS}})
     name = (fields.optional("perturbation_type") or fields.optional("type")).strip()

@@ -100,7 +100,7 @@ class FineTuning(SelectionTask):
         return {name: self.rows(source, "examples") for name, source in sources.items()}
 
     def _without_test_items(self, name: str, rows: Artifact) -> Artifact:
-        screened = self.steps.screen(f"Screening {name}'s references", dataset=rows, benchmark=self._tests[name])
+        screened = self.steps.screen(f"Screening {name}'s references", dataset=rows, benchmarks=[self._tests[name].id])
         total, leaks = screened.summary["rows"], screened.summary["leaks"]
         if screened.summary["skipped"] == total:
             raise InputError(f"Every example of {name} holds a test item. Fetch the benchmark's own examples again.")

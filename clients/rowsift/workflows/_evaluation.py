@@ -1,0 +1,79 @@
+"""Measures a model, an endpoint or saved answers, on one benchmark or on several."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rowsift._artifact import Artifact
+from rowsift._sources import as_path
+from rowsift._steps import Steps
+from rowsift.errors import InputError
+from rowsift.workflows._findings import name_of
+
+_WITH_MODE = re.compile(r"(likelihood|letter|generation|loss):(.+)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str | None
+    items: Artifact
+    # Its part of an evaluation's spec.
+    spec: Mapping[str, Any]
+
+    @property
+    def by_loss(self) -> bool:
+        return self.spec["mode"] == "loss"
+
+
+def check(sources: Sequence[Any], models: Sequence[Any], predictions: Any, has_variants: bool, saves: bool) -> None:
+    if not sources:
+        raise InputError("The benchmark is empty. Give at least one test item.")
+    if bool(models) == (predictions is not None):
+        both = "--model and --predictions are both given" if models else "Nothing answers the items"
+        raise InputError(f"{both}. Give either --model or --predictions.")
+    if has_variants and not models:
+        raise InputError("--variants needs a model to ask. Give --model, or grade each file's predictions alone.")
+    if len(sources) > 1 and (has_variants or saves or not models):
+        raise InputError("-o, --variants and --predictions are each for one benchmark. Give one at a time.")
+
+
+def files(sources: Sequence[Any]) -> list[Any]:
+    return [_split_mode(one)[1] for one in sources]
+
+
+def _split_mode(source: Any) -> tuple[str | None, Any]:
+    """A benchmark may be written MODE:SOURCE."""
+    found = _WITH_MODE.fullmatch(source) if isinstance(source, str) and not as_path(source) else None
+    return (found[1], found[2]) if found else (None, source)
+
+
+def read(steps: Steps, sources: Sequence[Any], examples: Any, settings: Mapping[str, Any]) -> list[Benchmark]:
+    """Worked examples that are given serve the first benchmark. A later one has its own, or goes without."""
+    found: list[Benchmark] = []
+    for mode, source in map(_split_mode, sources):
+        items, worked = steps.test_items(source, None if found else examples, settings["shots"])
+        spec = {**settings, "benchmark": items, "examples": worked, "mode": mode or settings["mode"]}
+        if items.summary["kind"] == "text" and (spec["mode"] is None or (found and not mode)):
+            spec["mode"] = "loss"
+        if found and not worked:
+            spec["shots"] = None
+        if len(sources) > 1 and "task" in items.summary:
+            spec |= dict.fromkeys(("mode", "max_new_tokens", "grader", "grader_options"))
+        found.append(Benchmark(name_of(source), items, spec))
+    return found
+
+
+def run(steps: Steps, benchmarks: Sequence[Benchmark], subject: Mapping[str, Any]) -> Artifact:
+    """The first benchmark's result. With several, its summary lists them all."""
+    if len(benchmarks) == 1:
+        return steps.evaluate("Evaluating", **benchmarks[0].spec, **subject)
+    results = []
+    for one in benchmarks:
+        with steps.about(one.name):
+            results.append(steps.evaluate(f"Evaluating on {one.name}", **one.spec, **subject))
+    results[0].summary["benchmarks"] = [
+        {"name": one.name, "id": result.id, **result.summary} for one, result in zip(benchmarks, results, strict=True)
+    ]
+    results[0].notices = steps.notices
+    return results[0]

@@ -1,0 +1,72 @@
+"""What `inspect` says about a dataset as a whole: its lengths, its duplicates, and a row with its targets."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from rowsift._records import dumps
+from rowsift_services.data import turns
+from rowsift_services.data.rows import Conversation, Question, Row
+from rowsift_services.data.tables import Dataset
+
+# Some text, and whether it is a target.
+Piece = tuple[str, bool]
+
+_PERCENTILES = {"min": 0, "p25": 25, "median": 50, "p75": 75, "p95": 95, "max": 100}
+_PIECES, _PIECE_ENDS = 40, 200
+
+
+def of_characters(data: Dataset) -> dict[str, Any]:
+    usable = np.array([not reason for reason in data.values("skipped")])
+    firsts = first_copies(data)
+    repeats = np.flatnonzero(firsts != np.arange(len(data)))
+    twins = data.entries([int(firsts[repeats[0]]), int(repeats[0])]) if len(repeats) else []
+    (example,) = data.entries([int(usable.argmax())])
+    assert example.row
+    return {
+        "characters": spread(data.numbers("size")[usable]),
+        "duplicates": len(repeats),
+        "first_duplicate": [one.place for one in twins],
+        "example": shown(example.place, _pieces(example.row)),
+    }
+
+
+def first_copies(data: Dataset) -> NDArray[np.int64]:
+    """For each row, the first usable one that a model would read the same. Columns such as an id do not count."""
+    texts = (
+        str(n) if why else row for n, (row, why) in enumerate(zip(*map(data.values, ("row", "skipped")), strict=True))
+    )
+    digests = np.fromiter((hashlib.blake2b(text.encode(), digest_size=16).digest() for text in texts), "S16", len(data))
+    _, firsts, inverse = np.unique(digests, return_index=True, return_inverse=True)
+    return firsts[inverse]
+
+
+def spread(lengths: ArrayLike) -> dict[str, int]:
+    found = np.percentile(np.asarray(lengths), list(_PERCENTILES.values()), method="inverted_cdf")
+    return dict(zip(_PERCENTILES, map(int, found), strict=True))
+
+
+def shown(place: str, pieces: Sequence[Piece]) -> dict[str, Any]:
+    """Short enough for a summary."""
+
+    def short(text: str) -> str:
+        return text if len(text) <= 2 * _PIECE_ENDS else f"{text[:_PIECE_ENDS]} [...] {text[-_PIECE_ENDS:]}"
+
+    kept = [*pieces[:_PIECES], (" [...]", False)] if len(pieces) > _PIECES else pieces
+    return {"place": place, "pieces": [{"text": short(text), "target": target} for text, target in kept if text]}
+
+
+def _pieces(row: Row) -> list[Piece]:
+    """With no model there is no template, so a conversation is shown turn by turn."""
+    if isinstance(row, Question):
+        return list(zip(row.pair(), (False, True), strict=True))
+    if not isinstance(row, Conversation):
+        return [(row.text, True)]
+    pieces = [(f"tools: {dumps(row.tools)}\n", False)] if row.tools else []
+    for number, turn in enumerate(row.messages):
+        label = "" if row.passage else "\n" * bool(number) + f"{turn['role']}: "
+        pieces += [(label, False), (Conversation(messages=[turn]).text, turns.is_target(turn))]
+    return pieces

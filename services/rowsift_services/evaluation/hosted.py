@@ -1,0 +1,128 @@
+"""Puts test items to a model behind OpenAI's chat API."""
+
+import threading
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from rowsift.errors import PreconditionError
+from rowsift_services.data.rows import Conversation, Question, Row, Unusable
+from rowsift_services.data.tables import Entry
+from rowsift_services.evaluation.items import Item
+from rowsift_services.evaluation.marking import Marking
+from rowsift_services.runtime.endpoints import Endpoint, Refusal
+from rowsift_services.runtime.failures import Interrupted
+from rowsift_services.runtime.store import canonical, digest_of
+
+# Reasoning counts against it too.
+_NEW_TOKENS = 4096
+_AT_ONCE = 8
+_BY_LETTER = 'End your reply with a line of the form "Answer: X", where X is the letter of the right choice.'
+_BY_PHRASE = 'End your reply with "The answer is", followed by the answer alone.'
+# These are about one item. Any other refusal would meet them all.
+_ITEM_REFUSALS = ("context_length_exceeded", "content_filter", "content_policy_violation", "invalid_prompt")
+
+
+class AskEndpoint(Marking):
+    grades_unfinished = False
+
+    def answer(self, entries: list[Entry]) -> list[Item]:
+        marked: list[Item] = [{"skipped": entry.skipped} for entry in entries]
+        asked = []
+        for item, entry in zip(marked, entries, strict=True):
+            try:
+                if entry.row:
+                    mode, row, shots = self.prompter.pose(entry.row, entry.group)
+                    asked.append((item, self._messages(row)))
+                    item |= {"mode": mode, "shots": shots}
+            except Unusable as error:
+                item["skipped"] = str(error)
+        for (item, _), reply in zip(asked, self._ask_all([messages for _, messages in asked]), strict=True):
+            item |= {"output": reply["text"], "cut_off": reply["cut_off"]}
+            for remark in reply["remarks"]:
+                self.job.add_notice(f"{self._endpoint.noun} {remark}.")
+        return marked
+
+    def about(self) -> dict[str, Any]:
+        return {"endpoint_model": self._endpoint.model}
+
+    @cached_property
+    def _endpoint(self) -> Endpoint:
+        endpoint = Endpoint(self.spec.endpoint or "")
+        if endpoint.model != self.job.request()["versions"]["outside"]:
+            raise PreconditionError(f"{endpoint.noun} has another model since this job began. Run the command again.")
+        return endpoint
+
+    @cached_property
+    def _greedy(self) -> dict[str, int]:
+        """Emptied if the model will not take it, as reasoning models will not."""
+        return {"temperature": 0}
+
+    def _messages(self, row: Row) -> list[dict[str, str]]:
+        if isinstance(row, Question):
+            form = _BY_LETTER if row.choices else None if self.spec.grader else _BY_PHRASE
+            text = "\n\n".join(filter(None, (row.prompt.removesuffix("\nAnswer:").removesuffix("\nA:"), form)))
+            turns = [{"role": "user", "content": text}]
+        else:
+            assert isinstance(row, Conversation)
+            if row.tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in row.messages):
+                raise Unusable("it uses tools, which are not sent to an endpoint")
+            if row.passage or len(row.messages) < 2:
+                raise Unusable("it is a text to continue, and a chat endpoint only replies")
+            turns = [{"role": turn["role"], "content": turn["content"]} for turn in row.messages[:-1]]
+        if (system := self.spec.encoding.system) and not any(turn["role"] == "system" for turn in turns):
+            return [{"role": "system", "content": system}, *turns]
+        return turns
+
+    def _ask_all(self, conversations: list[list[dict[str, str]]]) -> list[dict[str, Any]]:
+        stopped, salt = threading.Event(), self.job.request()["salt"]
+
+        def waiting() -> None:
+            if stopped.is_set():
+                raise Interrupted("The job has stopped.")
+
+        def ask(messages: list[dict[str, str]]) -> dict[str, Any]:
+            body = {"messages": messages, "max_completion_tokens": self.spec.max_new_tokens or _NEW_TOKENS}
+            # Replies cost money, so they outlive the job: another limit or grader asks only for what is new.
+            key = f"replies/{digest_of(canonical([self._endpoint.prefix, self._endpoint.model, body, salt]))}"
+            if not self.store.exists(key):
+                self.store.create(key, canonical(self._ask(body, waiting)))
+            return self.store.read_json(key)
+
+        pool = ThreadPoolExecutor(_AT_ONCE)
+        try:
+            futures = [pool.submit(ask, one) for one in conversations]
+            while (state := wait(futures, 0.25, FIRST_EXCEPTION)).not_done:
+                for future in state.done:
+                    future.result()
+                self.report(len(state.done) / len(futures))
+                self.stop_if_draining()
+            return [future.result() for future in futures]
+        finally:
+            stopped.set()
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _ask(self, body: dict[str, Any], waiting: Any) -> dict[str, Any]:
+        endpoint, sampling = self._endpoint, dict(self._greedy)
+        try:
+            answer = endpoint.post("chat/completions", body | sampling, waiting)
+        except Refusal as refusal:
+            if sampling and refusal.param == "temperature":
+                self._greedy.clear()
+                return self._ask(body, waiting)
+            if refusal.code not in _ITEM_REFUSALS:
+                raise PreconditionError(f"{refusal}.") from None
+            return {
+                "text": "",
+                "cut_off": False,
+                "remarks": [f"refused some items ({refusal.code}): they have no answer"],
+            }
+        with suppress(LookupError, TypeError, AttributeError):
+            choice = answer["choices"][0]
+            if isinstance(text := choice["message"].get("content") or "", str):
+                remarks = [] if sampling else ["does not take temperature 0, so its answers are samples"]
+                return {"text": text, "cut_off": choice.get("finish_reason") == "length", "remarks": remarks}
+        raise PreconditionError(
+            f"{endpoint.noun} does not answer as OpenAI's chat API does. Check {endpoint.prefix}_URL."
+        )

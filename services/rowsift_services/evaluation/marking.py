@@ -1,0 +1,183 @@
+"""What every evaluation job does, whatever answers its items: shards, grading, and the result."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from functools import cached_property
+from itertools import islice
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import Field, model_validator
+
+from rowsift._records import escaped
+from rowsift.errors import InputError, PreconditionError
+from rowsift_services.data import tables
+from rowsift_services.data.intervals import Estimate
+from rowsift_services.data.rows import Unusable
+from rowsift_services.data.tables import Dataset, Entry
+from rowsift_services.evaluation import graders, grading, items, statistics
+from rowsift_services.evaluation.items import Item
+from rowsift_services.evaluation.prompts import Mode, Prompter
+from rowsift_services.modeling.settings import Encoding, Precision
+from rowsift_services.plugins import Grader
+from rowsift_services.runtime import registry
+from rowsift_services.runtime.tasks import Spec, Stage, Task
+
+_MIN_SHARD_ITEMS = 32
+# Its exponential is near the largest number that JSON readers hold.
+_HIGHEST_LOSS = 700
+
+
+class EvaluateSpec(Spec):
+    benchmark: str
+    model: str | None = None
+    endpoint: str | None = None
+    predictions: str | None = None
+    mode: Mode | None = None
+    limit: int | None = Field(default=None, ge=1)
+    examples: str | None = None
+    shots: int | None = None
+    max_new_tokens: int | None = Field(default=None, ge=1)
+    precision: Precision = "auto"
+    encoding: Encoding = Encoding()
+    grader: str | None = None
+    grader_options: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _has_subject(self) -> Self:
+        if not (self.model or self.endpoint or self.predictions):
+            raise InputError("Nothing answers the items. Give --model or --predictions.")
+        if self.grader_options and not self.grader:
+            raise InputError("--grader-option has no grader to set. Give --grader.")
+        if not self.model:
+            if self.mode in ("likelihood", "loss") or self.encoding.template or self.encoding.max_length:
+                raise InputError(
+                    "Likelihood, loss, --template and --max-length need a model's weights. Leave them out."
+                )
+            self.mode = "generation"
+        return self
+
+
+class Marking(Task[EvaluateSpec]):
+    kind = "evaluate"
+    spec_type = EvaluateSpec
+    # Whether an answer that was cut off is graded as it stands, as DATE-LM does. A base model never stops.
+    grades_unfinished = True
+
+    def answer(self, entries: list[Entry]) -> list[Item]:
+        """Each item with its marks, or with an `output` that is still to be graded."""
+        raise NotImplementedError
+
+    def about(self) -> dict[str, Any]:
+        """What the summary says about the subject."""
+        raise NotImplementedError
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return [Stage("Evaluating", [len(shard) for shard in self._shards])]
+
+    def run(self, stage: int, shard: int) -> bytes:
+        positions = self._shards[shard]
+        entries = self.benchmark.entries(positions)
+        marked, texts = self.answer(entries), islice(self.benchmark.values("record"), positions.start, positions.stop)
+        for item, entry, text in zip(marked, entries, texts, strict=True):
+            if entry.row and "output" in item and "acc" not in item:
+                item["output"] = output = escaped(item["output"])
+                finished = self.grades_unfinished or not item["cut_off"]
+                try:
+                    item |= grading.mark(entry.row, output, self._grader, json.loads(text), finished=finished)
+                except Unusable as error:
+                    item["skipped"] = str(error)
+        return json.dumps(marked).encode()
+
+    def finish(self) -> str:
+        if self.spec.examples:
+            self.input(self.spec.examples, "dataset")
+        marked: list[Item] = [item for record in self.records(0) for item in json.loads(record)]
+        hashes, groups, places = (self.benchmark.column(name) for name in ("row_hash", "group", "place"))
+        for row, item in enumerate(marked):
+            item |= {"row": row, "row_hash": hashes[row], "group": groups[row]}
+        reasons = [item.get("skipped") for item in marked]
+        if all(reasons):
+            raise InputError(f"No test item can be marked. At {places[0]}, {reasons[0]}. Give questions with answers.")
+        usable = [item for item in marked if not item.get("skipped")]
+        flagged = {flag: sum(bool(item.get(flag)) for item in usable) for flag in ("cut", "cut_off", "unparsed")}
+        notices = tables.describe_skipped(places, reasons, "items", "are left out") + self._remarks(usable, flagged)
+        if len(reached := set(groups[: len(marked)])) < len(set(groups)):
+            notices.append(f"--limit takes the first items, which cover {len(reached)} of {len(set(groups))} subjects.")
+        for sentence in notices:
+            self.job.add_notice(sentence)
+        pq.write_table(pa.Table.from_pylist(marked, items.SCHEMA), self.scratch / items.ITEMS)
+        summary = {"items": len(usable), "skipped": len(marked) - len(usable), **flagged}
+        return self.publish("result", summary | self.about() | _measures(usable))
+
+    @cached_property
+    def benchmark(self) -> Dataset:
+        return Dataset(self.input(self.spec.benchmark, "dataset").path(tables.ROWS))
+
+    @cached_property
+    def prompter(self) -> Prompter:
+        spec = self.spec
+        examples = Dataset(self.input(spec.examples, "dataset").path(tables.ROWS)).entries() if spec.examples else []
+        return Prompter(spec.mode, examples, spec.shots, graded=bool(spec.grader))
+
+    @cached_property
+    def _shards(self) -> list[range]:
+        return self.benchmark.shards(self.spec.limit, _MIN_SHARD_ITEMS)
+
+    @cached_property
+    def _grader(self) -> Grader | None:
+        if not self.spec.grader:
+            return None
+        grader = graders.build(self.spec.grader, self.spec.grader_options)
+        if registry.version(type(grader)) != self.job.request()["versions"]["grader"]:
+            raise PreconditionError(f"The code of {self.spec.grader} has changed since the server started. Restart it.")
+        return grader
+
+    def _remarks(self, usable: list[Item], flagged: dict[str, int]) -> list[str]:
+        part = "end" if self.spec.mode == "loss" else "start"
+        fate = "are marked as they stood" if self.grades_unfinished else "have no answer unless they name a choice"
+        texts = {
+            "cut": f"items are longer than the model's window, and lost their {part}",
+            "cut_off": f"answers were still going at the limit (--max-new-tokens), and {fate}",
+            "unparsed": "outputs have no answer in the expected form. acc counts them, and acc_answered does not",
+        }
+        counts = {texts[flag]: count for flag, count in flagged.items()}
+        lost = Counter(name for item in usable for name in item.get("lost", ()))
+        counts |= {f"items lost their {name}, which the chat template leaves out": n for name, n in lost.items()}
+        found = [f"{count:,} of {len(usable):,} {text}." for text, count in counts.items() if count]
+        if self.spec.grader and not any("output" in item and "label" not in item for item in usable):
+            found.append("--grader is for free answers that are generated, and this benchmark has none.")
+        return found
+
+
+def _measures(marked: list[Item]) -> dict[str, Any]:
+    def column(name: str, some: list[Item] = marked) -> statistics.Marks:
+        return np.array([item[name] for item in some], dtype=np.float64)
+
+    modes, more = sorted({item["mode"] for item in marked}), {}
+    if modes == ["loss"]:
+        loss = statistics.loss(statistics.loss_marks(column("loss"), column("tokens")))
+        perplexity = Estimate(*(math.exp(min(one, _HIGHEST_LOSS)) for one in (loss.value, loss.low, loss.high)))
+        estimates, more = {"loss": loss, "perplexity": perplexity}, {"tokens": int(column("tokens").sum())}
+    else:
+        estimates = {name: statistics.accuracy(column(name)) for name in items.METRICS}
+        by_group = defaultdict(list)
+        for item in marked:
+            by_group[item["group"]].append(item)
+        if len(by_group) > 1:
+            estimates["acc_macro"] = statistics.mean_of_groups([column("acc", some) for some in by_group.values()])
+        answered = column("acc", [item for item in marked if not item.get("unparsed")])
+        if "generation" in modes:
+            more = {"right": int((answered == 1).sum()), "wrong": int((answered < 1).sum())}
+            estimates |= {"acc_answered": statistics.accuracy(answered)} if len(answered) else {}
+    return {
+        "metrics": {name: one.value for name, one in estimates.items()},
+        "intervals": {name: [one.low, one.high] for name, one in estimates.items()},
+        "modes": modes,
+        "shots": max(item["shots"] for item in marked),
+        **more,
+    }

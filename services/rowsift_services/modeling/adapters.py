@@ -1,0 +1,54 @@
+"""Adapters that were trained with added tokens, and so bring embeddings and a tokenizer of their own."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from tokenizers import Tokenizer
+
+from rowsift.errors import InputError
+
+_TABLE = re.compile(r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head|embed_out)(\.base_layer)?\.weight$")
+
+
+def _tables(adapter: Path) -> dict[str, int]:
+    """The rows of each embedding table and head that the adapter holds whole, by its layer's name."""
+    try:
+        with safe_open(adapter / "adapter_model.safetensors", "numpy") as file:
+            found = filter(None, map(_TABLE.search, file.keys()))
+            return {one[1]: file.get_slice(one.string).get_shape()[0] for one in found}
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"The adapter's weights are damaged ({error}). Save or copy them again.") from None
+
+
+def embedding_rows(adapter: Path) -> int | None:
+    return max(_tables(adapter).values(), default=None)
+
+
+def fit_embeddings(network: Any, adapter: Path) -> None:
+    """Makes room for the adapter's own tables. Rows that it does not hold would be random."""
+    tables, own = _tables(adapter), len(network.get_input_embeddings().weight)
+    rows = max(tables.values(), default=own)
+    if rows == own:
+        return
+    tied = network.get_output_embeddings().weight is network.get_input_embeddings().weight
+    if rows > own and len(tables) < 2 and not tied:
+        raise InputError(
+            f"The adapter was trained with {rows - own} added tokens, and holds their weights in {min(tables)} only. "
+            "Give --base-model the resized model that it was trained on."
+        )
+    network.resize_token_embeddings(rows, mean_resizing=False)
+
+
+def check_tokenizer(base: Path, own: Mapping[str, int]) -> None:
+    """An adapter's tokenizer may add tokens and rename reserved ones. With other ids for words, the base is wrong."""
+    if not (base / "tokenizer.json").exists():
+        return
+    theirs = Tokenizer.from_file(str(base / "tokenizer.json")).get_vocab(with_added_tokens=False)
+    if moved := [token for token, number in theirs.items() if own.get(token, number) != number]:
+        raise InputError(
+            f"The adapter's tokenizer is not its base model's: {len(moved):,} tokens have other ids. Give the model "
+            "that it was trained on with --base-model."
+        )
