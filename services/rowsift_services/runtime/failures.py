@@ -24,6 +24,7 @@ def explain(error: BaseException, folder: Path) -> RowsiftError:
         error = type(error)(f"{error} (The plug-in was at {place}.)")
     message = redacted(str(error)).encode(errors="backslashreplace")
     if len(message) > _MESSAGE_BYTES:
+        log.warning(f"An error was too long to send whole: {error}")
         # The cause comes first and the remedy last, so the middle goes.
         half = _MESSAGE_BYTES // 2 - 3
         message = message[:half] + b" ... " + message[-half:]
