@@ -1,0 +1,43 @@
+"""Writing pads on the left, and eager attention in float64 gives NaN for a token that sees nothing but padding."""
+
+import json
+
+import pytest
+
+from rowsift_services.modeling.encoding import Vocabulary
+from rowsift_services.modeling.generation import generate
+from rowsift_services.modeling.model import LanguageModel
+from rowsift_services.variantgen.local import Local
+from rowsift_services.variantgen.writers import Order
+from rowsift_services.variants.prompts import Prompt
+from tests import support
+from tests.services.modeling.test_generation import PROMPTS, greedy
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"], "additionalProperties": False}
+
+
+@pytest.fixture(scope="module")
+def eager(tmp_path_factory):
+    base = support.save_model(tmp_path_factory.mktemp("eager"), "llama-untied", chat=True)
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"attn_implementation": "eager"}))
+    model = LanguageModel.frozen(base, None, "float64")
+    assert model.network.config._attn_implementation == "eager"
+    return base, model
+
+
+@pytest.mark.xfail(strict=True, reason="generate() pads such a model, and reads its NaN as end-of-text")
+def test_answers_in_a_batch_are_those_written_alone(eager):
+    (base, model), tokenizer = eager, support.tokenizer()
+    plain = support.load_plainly(base)
+    expected = [tokenizer.decode(greedy(plain, prompt, 4), skip_special_tokens=True) for prompt in PROMPTS]
+    assert [one.text for one in generate(model, tokenizer, PROMPTS, 4, stops=[])] == expected
+
+
+def test_variants_in_a_batch_are_those_written_alone_and_end_at_their_limit(eager):
+    base, model = eager
+    writer = Local(model, Vocabulary(base))
+    orders = [Order(Prompt("causal", "The box " * count), SCHEMA, 7 + count, 0.7, count) for count in (1, 3)]
+    replies = writer.write(orders, lambda _: None)
+    assert replies == [writer.write([one], lambda _: None)[0] for one in orders]
+    assert [(one.written_tokens, one.cut_off) for one in replies] == [(8, True), (10, True)]
