@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from torch import Tensor
-from transformers import PrinterCallback, TrainerCallback
+from transformers import GenerationConfig, PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from rowsift.errors import InputError
@@ -80,6 +80,9 @@ class Run(TrainerCallback):  # type: ignore[misc]
         def verifier(completions: list[list[dict[str, str]]], number: list[int], **_: Any) -> list[float | None]:
             return reward.rewards([left[one] for one in number], [one[0]["content"] for one in completions], judge)
 
+        # A model's own sampling settings fill in whatever TRL leaves unset, and the loss would know nothing of them.
+        inner = self._network.get_base_model()
+        inner.generation_config = GenerationConfig(eos_token_id=inner.generation_config.eos_token_id)
         limits = [prompts.token_limit(one.original, one.plan) for one in exercises]
         config = GRPOConfig(
             **self._arguments(settings.batch_size * settings.samples, sum(limits) / len(limits)),
