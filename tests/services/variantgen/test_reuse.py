@@ -1,0 +1,67 @@
+"""When stored or cached work is used again, and when it must not be."""
+
+import json
+import shutil
+from itertools import count
+
+import safetensors.torch
+
+from rowsift_services.runtime import manifests
+from rowsift_services.runtime.store import Store
+from rowsift_services.variantgen import backends
+from tests import questions, support
+from tests.services.variantgen.test_sidecar import ORDER, behaving
+
+
+def test_variants_are_stored_and_only_other_settings_write_them_again(client, sage, hosted):
+    numbers, items = count(), questions.records(questions.originals(2))
+    # As a loaded server does, it answers the same request and seed with other text.
+    hosted.answer = lambda _: questions.chat(json.dumps(questions.TEXTS | {"reason": f"It was day {next(numbers)}."}))
+
+    def reasons(**changes):
+        settings = {"types": "causal", "verifier": sage.folder / "verifier", "backend": "hosted", "threshold": 0}
+        built = client.augment(items, **settings | {"seed": 41} | changes)
+        return {one["choices"][one["label"]] for one in built.records()}
+
+    def days(first):
+        return {f"It was day {first}.", f"It was day {first + 1}."}
+
+    assert [reasons(), reasons(), reasons(temperature=0.3), reasons(seed=42), reasons()] == [
+        *map(days, (0, 0, 2, 4, 0))
+    ]
+    assert hosted.seen[2]["temperature"] == 0.3
+    assert all(0 < one["max_tokens"] < 1000 for one in hosted.seen)
+
+
+def test_new_weights_in_the_same_folder_are_served_under_a_new_name(
+    client, server, instruction_model, hosted, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("ROWSIFT_VLLM_URL", hosted.url)
+    steps, folder = client._steps(None), support.save_adapter(tmp_path, instruction_model)
+    cards = [{"id": "label", "root": steps.model(instruction_model).id}]
+
+    def answer(body):
+        if "lora_name" in body:
+            cards.append({"id": body["lora_name"], "parent": "label", "root": body["lora_path"]})
+        return (200, {"data": cards}) if body["path"].endswith("/models") else behaving(body)
+
+    def served():
+        generator = manifests.load(Store(server._log.parent), client._steps(None).model(folder).id)
+        backends.open_vllm(generator, "float32", lambda _: None, lambda: None).write([ORDER], lambda _: None)
+        (card,) = (one for one in cards if one["id"] == hosted.seen[-1]["model"])
+        return safetensors.torch.load_file(f"{card['root']}/adapter_model.safetensors")
+
+    hosted.answer, before = answer, safetensors.torch.load_file(folder / "adapter_model.safetensors")
+    assert all(one.equal(before[name]) for name, one in served().items())
+    after = {name: 2 * one for name, one in before.items()}
+    safetensors.torch.save_file(after, folder / "adapter_model.safetensors")
+    assert all(one.equal(after[name]) for name, one in served().items())
+    assert len(cards) == 3
+
+
+def test_another_tokenizer_in_the_same_folder_is_another_job(client, model, tmp_path):
+    folder, rows = shutil.copytree(model, tmp_path / "model"), support.pairs(2)
+    before = client.eval(rows, folder).records()
+    support.tokenizer(chat=True).save_pretrained(folder)
+    after = client.eval(rows, folder).records()
+    assert before != after == client.eval(rows, folder, fresh=True).records()
