@@ -10,7 +10,11 @@ from rowsift._terminal import printable
 
 def render(name: str, *values: dict[str, Any], **more: Any) -> str:
     pages = Environment(
-        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+        loader=PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
     pages.filters |= {
         "number": "{:,}".format,
@@ -18,6 +22,5 @@ def render(name: str, *values: dict[str, Any], **more: Any) -> str:
         "points": _figures.change,
         "unit": _figures.unit,
         "heading": _figures.heading,
-        "printable": printable,
     }
     return pages.get_template(f"{name}.html.jinja").render(*values, **more)

@@ -12,7 +12,7 @@ from rowsift_services.evaluation.items import Item
 from rowsift_services.evaluation.prompts import Prompter
 from rowsift_services.modeling.encoding import Encoded, Encoder, Vocabulary
 from rowsift_services.modeling.generation import generate
-from rowsift_services.modeling.model import LanguageModel
+from rowsift_services.modeling.model import NOT_NUMBERS, LanguageModel
 from rowsift_services.modeling.settings import Encoding
 
 _NEW_TOKENS = 512
@@ -60,9 +60,7 @@ class Judge:
         for item, row, candidates in scored:
             found = [next(results) for _ in candidates]
             if np.isnan([value for value, _ in found]).any():
-                raise InputError(
-                    "The model gives probabilities that are not numbers. Try --precision float32, or retrain it."
-                )
+                raise InputError(NOT_NUMBERS)
             item |= _by_loss(found[0][0], candidates[0]) if item["mode"] == "loss" else _by_likelihood(row, found)
         if written:
             self._by_generation(model, written, advance)
@@ -91,12 +89,12 @@ def _encode(encoder: Encoder, rows: Sequence[Row]) -> list[Encoded]:
 def _with_stand_in(row: Row) -> Row:
     """A stand-in for the answer shows where the prompt ends under any template."""
     if isinstance(row, Question):
-        return replace(row, label=None, solution="x")
+        return replace(row, label=None, solution="a")
     assert isinstance(row, Conversation)
     *context, _ = row.messages
     # Straight after a word, it would become part of the prompt's last token.
     spaced = not context or (context[-1]["content"] + row.joiner)[-1:].isspace()
-    return replace(row, messages=[*context, {"role": "assistant", "content": "x" if spaced else " x"}])
+    return replace(row, messages=[*context, {"role": "assistant", "content": "a" if spaced else " a"}])
 
 
 def _candidates(row: Row) -> list[Row]:

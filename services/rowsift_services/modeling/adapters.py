@@ -10,7 +10,9 @@ from tokenizers import Tokenizer
 
 from rowsift.errors import InputError
 
-_TABLE = re.compile(r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head|embed_out)(\.base_layer)?\.weight$")
+_TABLE = re.compile(
+    r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head|embed_out)(\.token_adapter)?(\.base_layer)?\.weight$"
+)
 
 
 def _tables(adapter: Path) -> dict[str, int]:

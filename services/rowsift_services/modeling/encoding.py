@@ -18,8 +18,8 @@ from rowsift_services.data.rows import Row, Tokens, Unusable
 from rowsift_services.data.tables import END
 from rowsift_services.modeling import adapters
 from rowsift_services.modeling.rendering import Rendered, Renderer
-from rowsift_services.modeling.spans import Span
 from rowsift_services.modeling.settings import Encoding
+from rowsift_services.modeling.spans import Span
 
 _DEFAULT_LENGTH, _CLOSING_TOKENS = 2048, 4
 
@@ -109,12 +109,13 @@ class Vocabulary:
 class Encoder:
     """A row's whole text is tokenised at once, and a token is a target if any of its characters is.
 
-    A long row loses its end, as in training. With `keep_end` it loses its start, as a test item must.
+    A long row loses its end, as in training. With `keep_end` it is a test item: it loses its start, and only its
+    answer is a target.
     """
 
     def __init__(self, vocabulary: Vocabulary, settings: Encoding, *, keep_end: bool = False) -> None:
         self.vocabulary, self._keep_end = vocabulary, keep_end
-        self._renderer = Renderer(vocabulary.tokenizer, settings)
+        self._renderer = Renderer(vocabulary.tokenizer, settings, answers_only=keep_end)
         context = vocabulary.context or settings.max_length or _DEFAULT_LENGTH
         if settings.max_length and settings.max_length > context:
             raise InputError(f"max_length is {settings.max_length}, but the model reads at most {context}. Lower it.")

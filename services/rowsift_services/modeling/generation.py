@@ -9,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 from transformers import GenerationConfig
 
+from rowsift.errors import InputError
 from rowsift_services.modeling import batching
-from rowsift_services.modeling.model import Advance, LanguageModel
+from rowsift_services.modeling.model import NOT_NUMBERS, Advance, LanguageModel
 
 # A step reads one token of each row, so a batch can hold more rows than one that is scored.
 _BUDGET_FACTOR = 16
@@ -23,6 +24,13 @@ class Generated:
     text: str
     # Whether it was still going at the limit.
     cut_off: bool
+
+
+def _checked(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    """The likeliest of NaNs is token 0, which would pass for an answer."""
+    if logits.isnan().any():
+        raise InputError(NOT_NUMBERS)
+    return logits
 
 
 def generate(
@@ -45,7 +53,8 @@ def generate(
         return Generated(text[:stop], cut_off=end is None and stop is None)
 
     results: dict[int, Generated] = {}
-    for indices in batching.group([len(prompt) + limit for prompt in prompts], _BUDGET_FACTOR * model.batch_tokens):
+    budget = _BUDGET_FACTOR * model.batch_tokens if model.pads_left else 1
+    for indices in batching.group([len(prompt) + limit for prompt in prompts], budget):
         width = len(prompts[indices[0]])
         ids = torch.full((len(indices), width), ends[0], device=model.device)
         mask = torch.zeros_like(ids)
@@ -59,7 +68,12 @@ def generate(
             return torch.tensor([any(stop in tail for stop in stops) for tail in tails], device=so_far.device)
 
         output = model.network.generate(
-            input_ids=ids, attention_mask=mask, max_new_tokens=limit, use_cache=True, stopping_criteria=[stopped]
+            input_ids=ids,
+            attention_mask=mask,
+            max_new_tokens=limit,
+            use_cache=True,
+            stopping_criteria=[stopped],
+            logits_processor=[_checked],
         )
         results.update(zip(indices, map(finished, output[:, width:].tolist()), strict=True))
         advance(len(indices))

@@ -1,6 +1,7 @@
 """A causal language model, with its output head run only where it is needed."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,6 +21,7 @@ from rowsift_services.modeling.batching import Batch, Reading
 from rowsift_services.modeling.encoding import Encoded
 from rowsift_services.modeling.matmul import widened
 
+NOT_NUMBERS = "The model gives probabilities that are not numbers. Try --precision float32, or retrain it."
 # Told how many more rows are done.
 Advance = Callable[[int], None]
 # Told the indices of some rows, and [rows, width] for the embeddings and for each layer.
@@ -74,10 +76,11 @@ def _with_adapter(network: Any, adapter: Path, trainable: bool) -> Any:
     except InputError:
         raise
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise InputError(
-            f"The adapter does not fit its base model: {str(error)[:400]} Give the right one with --base-model."
-        ) from error
-    if strays := [*report.missing_keys, *report.unexpected_keys]:
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"The adapter does not fit its base model: {cause} Give its own with --base-model.") from error
+    # peft saves a resized layer that was trained whole under its wrapper's names too.
+    unexpected = [name for name in report.unexpected_keys if not re.search(r"modules_to_save|original_module", name)]
+    if strays := [*report.missing_keys, *unexpected]:
         raise InputError(f"The adapter does not fit its base model, at {strays[0]}. Give its own with --base-model.")
     return network
 
@@ -117,6 +120,11 @@ class LanguageModel:
             free, _ = torch.cuda.mem_get_info(model.device)
             model.batch_tokens = model.default_batch_tokens = batching.tokens_that_fit(network, free)
         return model
+
+    @property
+    def pads_left(self) -> bool:
+        """Eager attention takes its softmax in float32, where float64's mask is infinite, and padding gives NaN."""
+        return not (self.inner.config._attn_implementation == "eager" and self.inner.dtype == torch.float64)
 
     def batches(self, rows: Sequence[Reading], *, backward: bool = False) -> Iterator[Batch]:
         """Rows' gradients are worked on a length at a time, so on a GPU padding costs less than all those launches."""

@@ -1,9 +1,11 @@
 """From a row to its text, and the spans of that text that are targets."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
+from functools import cached_property, lru_cache, partial
+from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -32,8 +34,9 @@ class Rendered:
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, settings: Encoding) -> None:
-        self._tokenizer, self._settings = tokenizer, settings
+    def __init__(self, tokenizer: Any, settings: Encoding, *, answers_only: bool = False) -> None:
+        """With `answers_only`, what a template puts before a reply's text is given, as an empty reasoning block is."""
+        self._tokenizer, self._settings, self._answers_only = tokenizer, settings, answers_only
         if settings.template == "model" and not tokenizer.chat_template:
             raise InputError("The model has no chat template. Leave out --template, or give plain, datelm or a file.")
         if not tokenizer.eos_token:
@@ -72,11 +75,19 @@ class Renderer:
             turns = [{"role": "system", "content": self._settings.system}, *turns]
         apply = partial(self._apply, row.tools)
         text = apply(turns)
-        spans, lost = locate(turns, text, apply, self._ending)
+        spans, lost = locate(turns, text, apply, self._ending, self._header)
         if row.tools and text == self._apply(None, turns):
             lost.add("tool definitions")
         ends = [found.span() for _, end in spans if self._settings.eos and (found := self._ending.match(text, end))]
         return Rendered(text, spans, ends, needs_start=self._built_in, lost=tuple(sorted(lost)))
+
+    @cached_property
+    def _header(self) -> str:
+        """The generation prompt; or nothing, which lets every reply start at its own text."""
+        with suppress(Unusable):
+            bare, prompted = (self._apply(None, [{"role": "user", "content": "a"}], one) for one in (False, True))
+            return "" if self._answers_only else prompted[len(commonprefix([bare, prompted])) :].strip()
+        return ""
 
     def _apply(self, tools: list[Any] | None, turns: list[Turn], prompt: bool = False) -> str:
         # Each family of templates has its own name for it.
@@ -88,16 +99,20 @@ class Renderer:
             return self._tokenizer.apply_chat_template(
                 turns,
                 tools=tools,
-                chat_template=self._source,
+                chat_template=_undated(self._tokenizer.get_chat_template(self._source, tools)),
                 add_generation_prompt=prompt,
                 tokenize=False,
-                strftime_now=_TODAY.strftime,
             )
         except TemplateSyntaxError as error:
             raise InputError(f"The chat template is broken at line {error.lineno}: {error} Mend it.") from None
         except Exception as error:
             # A template is the user's program, and can fail in any way.
             raise Unusable(f"the chat template refuses it ({str(error)[:200]})") from None
+
+
+@lru_cache(maxsize=8)
+def _undated(source: str) -> str:
+    return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(_TODAY.strftime(call[2])), source)
 
 
 def _is_simple(row: Conversation) -> bool:

@@ -6,6 +6,7 @@ write earlier turns differently once more follow.
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from os.path import commonprefix
 from typing import Protocol
 
@@ -27,8 +28,13 @@ class Apply(Protocol):
     def __call__(self, turns: list[Turn], prompt: bool = False) -> str: ...
 
 
-def locate(turns: list[Turn], text: str, apply: Apply, ending: re.Pattern[str]) -> tuple[list[Span], set[str]]:
-    """The span of each target turn without the token that ends it, and the names of the parts that `text` lacks."""
+def locate(
+    turns: list[Turn], text: str, apply: Apply, ending: re.Pattern[str], header: str
+) -> tuple[list[Span], set[str]]:
+    """The span of each target turn without the token that ends it, and the names of the parts that `text` lacks.
+
+    `header` is the generation prompt. What a template puts between it and a reply, the model has to write too.
+    """
     marked = _Marked(turns, apply, lambda _: True)
     lost = {name for number, (_, name) in enumerate(marked.parts) if not marked.has(number)}
     if marked.text != text:
@@ -36,7 +42,7 @@ def locate(turns: list[Turn], text: str, apply: Apply, ending: re.Pattern[str]) 
         marked = _Marked(turns, apply, is_target)
     if marked.text != text:
         raise Unusable(_UNKNOWN)
-    return [marked.span(index, ending) for index, turn in enumerate(turns) if is_target(turn)], lost
+    return [marked.span(index, ending, header) for index, turn in enumerate(turns) if is_target(turn)], lost
 
 
 class _Marked:
@@ -52,7 +58,7 @@ class _Marked:
     def has(self, part: int) -> bool:
         return 2 * part in self._places and 2 * part + 1 in self._places
 
-    def span(self, index: int, ending: re.Pattern[str]) -> Span:
+    def span(self, index: int, ending: re.Pattern[str], header: str) -> Span:
         own = {number: name for number, (turn, name) in enumerate(self.parts) if turn == index}
         kept = sorted(filter(self.has, own), key=lambda number: self._places[2 * number])
         if any(name == _CALLS and number not in kept for number, name in own.items()):
@@ -60,8 +66,13 @@ class _Marked:
         names = [own[number] for number in kept]
         if _REPLY not in names and _CALLS not in names:
             raise Unusable("the chat template leaves out a reply; try --template plain")
-        first, last = self._places[2 * kept[0]], 2 * kept[-1] + 1
-        start = first if names == [_REPLY] else self._start(index, first)
+        start, last = self._places[2 * kept[0]], 2 * kept[-1] + 1
+        if names != [_REPLY]:
+            start = self._start(index, start)
+        elif not self.text[:start].rstrip().endswith(header):
+            # Failing that, the reply's own text is still known.
+            with suppress(Unusable):
+                start = self._start(index, start)
         return start, self._end(index, last, ending) if _CALLS in names else self._places[last]
 
     def _start(self, index: int, first: int) -> int:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -130,8 +130,15 @@ class Sweep:
                 SCORES: _spread(returned if has_work else np.zeros((0, len(self.weights))), rows, len(self.weights))
             }
         elif has_work:
-            outcome.arrays = _checked(returned, step, rows.entries)
+            outcome.arrays = _checked(returned, step, partial(self._culprit, step, rows))
         return outcome
+
+    def _culprit(self, step: Pass, rows: Rows) -> str:
+        """Where a value that is not finite comes from: a row whose loss is not, or else anywhere in the shard."""
+        if rows.encoded and self.method.model_kind != "classifier":
+            for index in np.flatnonzero(~np.isfinite(_Shard(self, step, rows, lambda _: None).losses())):
+                return f", at {rows.entries[rows.slots[index]].place}, which you could remove"
+        return f", between {rows.entries[0].place} and {rows.entries[-1].place}" if rows.entries else ""
 
     def gather(self, stage: int, outcomes: Iterable[Outcome]) -> Arrays:
         """Reduces a finished pass, for later ones to read."""
@@ -179,16 +186,15 @@ def _spread(returned: Any, rows: Rows, columns: int) -> NDArray[np.float64]:
     return scores
 
 
-def _checked(returned: Any, step: Pass, entries: Sequence[Entry]) -> Arrays:
+def _checked(returned: Any, step: Pass, where: Callable[[], str]) -> Arrays:
     if not isinstance(returned, Mapping) or not returned:
         raise InputError(f"The method's pass {step.name!r} is not its last, so it must return named arrays. Mend it.")
     arrays = {name: np.asarray(value, order="C") for name, value in returned.items()}
     # One bad reference would spoil every score.
     if not all(np.isfinite(array).all() for array in arrays.values()):
-        where = f", between {entries[0].place} and {entries[-1].place}" if entries else ""
         raise InputError(
-            f"The pass {step.name!r} gave a value that is not finite{where}. Try --precision float32, and check that "
-            "the model's weights are finite."
+            f"The pass {step.name!r} gave a value that is not finite{where()}. Try --precision float32, and check "
+            "that the model's weights are finite."
         )
     return arrays
 

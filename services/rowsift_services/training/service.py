@@ -16,7 +16,7 @@ from rowsift_services.variants.prompts import Card
 
 # Raise "trainer" with any change to the weights that a spec gives.
 _VERSIONS = {"trainer": "1", "encoder": ENCODER_VERSION}
-_SAGE_VERSIONS = {"sage-trainer": "1", **verdicts.VERSIONS}
+_SAGE_VERSIONS = {"sage-trainer": "2", **verdicts.VERSIONS}
 CHECKS = {"workers": diagnosis.workers, "verifier": verdicts.examine}
 
 

@@ -28,8 +28,6 @@ class Local:
         self.model, self._vocabulary = model, vocabulary
         self._grammar_tokenizer = from_tokenizer(vocabulary.tokenizer, max(vocabulary.size, len(vocabulary.tokenizer)))
         self._takes = inspect.signature(model.inner.forward).parameters
-        # Eager attention takes its softmax in float32, where float64's mask is infinite, so left padding gives NaN.
-        self._pads = not (model.inner.config._attn_implementation == "eager" and model.inner.dtype == torch.float64)
 
     def write(self, orders: Sequence[Order], progress: Progress) -> list[Reply]:
         prompts = [order.prompt.tokens(self._vocabulary.tokenizer) for order in orders]
@@ -38,7 +36,7 @@ class Local:
         waiting.sort(key=lambda n: -len(prompts[n]))
         replies: dict[int, Reply] = {}
         while waiting:
-            count = max(1, _BUDGET_FACTOR * self.model.batch_tokens // sizes[waiting[0]]) if self._pads else 1
+            count = max(1, _BUDGET_FACTOR * self.model.batch_tokens // sizes[waiting[0]]) if self.model.pads_left else 1
             batch, waiting = waiting[:count], waiting[count:]
             written = self._sample(
                 [orders[n] for n in batch],

@@ -118,7 +118,7 @@ def test_layouts_mix_and_columns_map(client):
         ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}\n', "line 2 is not UTF-8"),
         ("a.jsonl", b"", "has no rows"),
         ("a.jsonl", b'{"body": "a"}\n', "Its columns are 'body'.*--column"),
-        ("a.jsonl", b'{"context": "a", "choices": ["b", "c"], "label": 2}\n', "line 1: 'label' is '2'"),
+        ("a.jsonl", b'{"context": "a", "choices": ["b", "c"], "label": 2}\n', "line 1, 'label' is '2'"),
         ("a.json", b'[{"text": "a"},\n{"text": "b"}', "line 2 is not valid JSON"),
         ("a.csv", b'text\n"open\nb\n', "line 2 is not valid CSV"),
         ("a.csv", b"text,id\na,b,c\n", "line 2 has 3 cells"),

@@ -53,10 +53,11 @@ def test_a_gain_that_is_only_one_of_format_is_shown_for_every_arm(client, tmp_pa
     results = {token: client.eval(items, always(tmp_path / token, token), max_new_tokens=1) for token in "7ab"}
     trained = SimpleNamespace(id="model", summary={"rows": 20, "tokens": 100, "target_tokens": 50})
     roles = {"chosen": "7", "untrained": "a", "random 1": "a", "random 2": "b"}
-    arms = [_findings.Arm(name, name.split()[0], None, trained, results[token]) for name, token in roles.items()]
+    arms = [_findings.Arm(name, name.split()[0], None, trained, [results[token]]) for name, token in roles.items()]
     comparison = client._steps(None).compare([results["7"], results["a"]], [results["a"], results["b"]], "acc")
 
-    found = _findings.judge("bm25", client.inspect(items), arms, comparison)
+    test = _findings.describe("items", arms, [arm.results[0] for arm in arms], comparison)
+    found = _findings.judge("bm25", client.inspect(items), [test])
     assert [(arm["value"], arm["unparsed"], arm["cut_off"]) for arm in found["arms"]] == [
         (1, 0, 20),
         *[(0, 20, 20)] * 3,

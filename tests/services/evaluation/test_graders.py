@@ -22,7 +22,10 @@ from tests import support
         ),
         *((text, "B") for text in ("Option A is wrong. The answer is option B.", "Answer: A\nNo. Answer: B")),
         *((text, "B") for text in ("The answer is green.", "Answer: B. A dog is not.", "So $\\boxed{B}$ it is.")),
-        *((text, "A") for text in ("A", "The answer is A because so", "Answer: A a dog", "The answer is a dog.", "A dog")),
+        *(
+            (text, "A")
+            for text in ("A", "The answer is A because so", "Answer: A a dog", "The answer is a dog.", "A dog")
+        ),
         *((text, None) for text in ("", "D", "A or B", "Answer: B or C", "Answer: A, B", "A cat is not", "Be it so")),
         *((text, None) for text in ("The answer is a colour.", "I cannot say", "2", "Answer: X", "B is wrong")),
     ],

@@ -26,7 +26,6 @@ def eager(tmp_path_factory):
     return base, model
 
 
-@pytest.mark.xfail(strict=True, reason="generate() pads such a model, and reads its NaN as end-of-text")
 def test_answers_in_a_batch_are_those_written_alone(eager):
     (base, model), tokenizer = eager, support.tokenizer()
     plain = support.load_plainly(base)

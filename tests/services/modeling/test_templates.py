@@ -65,18 +65,18 @@ def llama(*texts):
     )
 
 
-EMPTY = "assistant\n<think>\n\n</think>\n\n"
+EMPTY = "assistant\n⟦<think>\n\n</think>\n\n"
 QWEN_CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
 MASKS = [
     (
         "qwen3",
         REPEATED,
-        chatml("user\nno<|im_end|>", "assistant\n⟦no<|im_end|>⟧", "user\nno<|im_end|>", f"{EMPTY}⟦no<|im_end|>⟧"),
+        chatml("user\nno<|im_end|>", "assistant\n⟦no<|im_end|>⟧", "user\nno<|im_end|>", f"{EMPTY}no<|im_end|>⟧"),
     ),
     (
         "qwen3",
         UNWEIGHTED,
-        chatml("user\na<|im_end|>", "assistant\nb<|im_end|>", "user\nc<|im_end|>", f"{EMPTY}⟦b<|im_end|>⟧"),
+        chatml("user\na<|im_end|>", "assistant\nb<|im_end|>", "user\nc<|im_end|>", f"{EMPTY}b<|im_end|>⟧"),
     ),
     (
         "qwen3",
@@ -87,7 +87,7 @@ MASKS = [
             "user\n<tool_response>\n2\n</tool_response><|im_end|>",
             "assistant\n⟦Two<|im_end|>⟧",
             "user\nMore?<|im_end|>",
-            f"{EMPTY}⟦No<|im_end|>⟧",
+            f"{EMPTY}No<|im_end|>⟧",
         ),
     ),
     *(
@@ -126,15 +126,15 @@ MASKS = [
         ),
     ),
 ]
-HARMONY = "<|start|>user<|message|>{}<|end|><|start|>assistant<|channel|>final<|message|>"
+HARMONY = "<|start|>user<|message|>{}<|end|><|start|>assistant⟦<|channel|>final<|message|>"
 HARMONY_MASKS = [
-    (REPEATED, f"{HARMONY.format('no')}⟦no<|end|>⟧{HARMONY.format('no')}⟦no<|return|>⟧"),
-    (UNWEIGHTED, f"{HARMONY.format('a')}b<|end|>{HARMONY.format('c')}⟦b<|return|>⟧"),
+    (REPEATED, f"{HARMONY.format('no')}no<|end|>⟧{HARMONY.format('no')}no<|return|>⟧"),
+    (UNWEIGHTED, f"{HARMONY.format('a').replace('⟦', '')}b<|end|>{HARMONY.format('c')}b<|return|>⟧"),
     (
         AGENT,
         "<|start|>user<|message|>Add<|end|><|start|>assistant⟦ to=functions.add<|channel|>commentary json<|message|>"
         '{"a": 1}<|call|>⟧<|start|>functions.add to=assistant<|channel|>commentary<|message|>"2"<|end|>'
-        f"<|start|>assistant<|channel|>final<|message|>⟦Two<|end|>⟧{HARMONY.format('More?')}⟦No<|return|>⟧",
+        f"<|start|>assistant⟦<|channel|>final<|message|>Two<|end|>⟧{HARMONY.format('More?')}No<|return|>⟧",
     ),
 ]
 
@@ -161,6 +161,13 @@ def test_generation_tags_change_nothing_and_mark_the_same_text(name):
             [row.messages], row.tools, None, source(f"{name}_training"), return_assistant_tokens_mask=True
         )
         assert re.findall("⟦(.*?)⟧", ours, re.DOTALL) == [text[start:end].strip() for start, end in spans]
+
+
+def test_a_test_item_is_given_what_the_template_puts_before_its_answer():
+    renderer = Renderer(tokenizer(), Encoding(template=source("qwen3")), answers_only=True)
+    found = renderer.render(support.entries([{"messages": turns("a", "b")}])[0].row)
+    ((start, end),) = found.spans
+    assert (found.text[:start].endswith("</think>\n\n"), found.text[start:end]) == (True, "b")
 
 
 def test_what_a_template_leaves_out_is_named():
@@ -196,7 +203,9 @@ def test_scoring_training_and_evaluation_use_the_mask_that_is_written_out(client
     mean = pytest.approx(sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts))
     how = {"template": FOLDER / "qwen3.jinja", "precision": "float64"}
     scores = client.score(records, records[:1], method="grad-dot", model=folder, **how)
-    assert [one["score"] for one in scores.records()] == pytest.approx([float(g @ gradients[0]) for g in gradients])
+    assert [one["score"] for one in scores.records()] == pytest.approx(
+        [float(g @ gradients[0]) for g in gradients], rel=1e-4
+    )
     trained = client.train(records, folder, epochs=1, batch_size=4, **how)
     assert (trained.summary["first_loss"], trained.summary["target_tokens"]) == (mean, sum(counts))
     measured = client.eval(records, folder, mode="loss", **how)

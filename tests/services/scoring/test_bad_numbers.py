@@ -38,13 +38,15 @@ def test_a_row_whose_loss_is_nan_spoils_no_other_and_is_never_chosen(client, spo
 
 @pytest.mark.parametrize("method", ["grad-sim", "rep-sim", "fusion"])
 def test_a_reference_whose_loss_is_nan_stops_the_job(client, spoilt, method):
-    with pytest.raises(InputError, match=r"not finite.*references\.jsonl, line"):
+    with pytest.raises(InputError, match=r"not finite, at references\.jsonl, line 3"):
         client.score(GOOD, [*REFERENCES[:2], BAD, REFERENCES[2]], method=method, model=spoilt)
 
 
 def test_an_item_whose_probability_is_nan_is_never_marked(client, spoilt):
     with pytest.raises(InputError, match="probabilities that are not numbers"):
         client.eval([*GOOD, BAD], spoilt)
+    with pytest.raises(InputError, match="probabilities that are not numbers"):
+        client.eval([BAD], spoilt, mode="generation", max_new_tokens=2)
 
 
 @pytest.mark.parametrize("method", ["grad-sim", "rep-sim"])
