@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rowsift._artifact import Artifact
+from rowsift._messages import build
 from rowsift._operations import Operations
 from rowsift._places import StrPath
 from rowsift._sources import several
-from rowsift._steps import build
 from rowsift._variant_steps import Names, listed
 from rowsift.v1 import common_pb2
 from rowsift.workflows.bench import _checkpoints, _run

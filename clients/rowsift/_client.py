@@ -6,21 +6,16 @@ from typing import Any, Literal
 
 from rowsift import _outputs, _terminal
 from rowsift._artifact import Artifact, check_model_folder
-from rowsift._bench import Benchmarks
 from rowsift._connection import Connection
+from rowsift._messages import encoding
 from rowsift._places import StrPath, expanded
 from rowsift._sources import model_inputs, several
-from rowsift._steps import build, encoding
 from rowsift._variant_steps import Names, VariantSteps
+from rowsift._variants import Model, Rows, Variants
 from rowsift._wire import TLS_SCHEME, from_struct
 from rowsift.errors import InputError
 from rowsift.v1 import common_pb2, scoring_pb2
-from rowsift.workflows import _augment, _curate, _demo, _evaluation, _export, _robustness, _sage, _scoring, _trace
-
-# A path, a folder, a hub id, an artifact or its id, a list of dicts, a pandas frame or a `datasets.Dataset`.
-Rows = Any
-# A hub id, a folder with a full model or an adapter, or an artifact or its id.
-Model = StrPath | Artifact
+from rowsift.workflows import _curate, _demo, _evaluation, _robustness, _scoring, _trace
 
 
 def connect(
@@ -38,7 +33,7 @@ def connect(
     return Client(connection, progress)
 
 
-class Client(Benchmarks):
+class Client(Variants):
     """`connect` makes one. A call that was made before returns its stored result, and one that was cut off resumes.
 
     Arguments that several methods share:
@@ -441,135 +436,6 @@ class Client(Benchmarks):
         """Runs `curate` on a small model-written sample, with pythia-70m."""
         return self.curate(**_demo.arguments(), output=output, precision=precision, fresh=fresh)
 
-    def augment(
-        self,
-        benchmark: Rows,
-        *,
-        types: Names = None,
-        quota: int | None = None,
-        attempts: int | None = None,
-        limit: int | None = None,
-        model: Model | None = None,
-        generator: Model | None = None,
-        verifier: Model | None = None,
-        aggregation: str | None = None,
-        threshold: float | None = None,
-        backend: str | None = None,
-        temperature: float | None = None,
-        seed: int | None = None,
-        output: StrPath | None = None,
-        rejected: StrPath | None = None,
-        columns: Mapping[str, str] | None = None,
-        precision: str = "auto",
-        batch_tokens: int | None = None,
-        fresh: bool = False,
-    ) -> Artifact:
-        """Writes and verifies variants until each type has its `quota`, by default one for each original.
-
-        `model` is a folder that `sage_train` wrote, or an instruction model for both roles; `generator` and `verifier`
-        replace one of them. `rejected` is a file for the other attempts. The summary has each type's outcomes and
-        shortfall, the cost `per_accepted` variant, and a shortcut `audit`.
-        """
-        models = _augment.Models(
-            both=model, generator=generator, verifier=verifier, aggregation=aggregation, precision=precision
-        )
-        settings = {"quota": quota, "attempts": attempts, "limit": limit, "threshold": threshold}
-        sampling = {"backend": backend, "temperature": temperature, "seed": seed}
-        steps = self._steps(columns, batch_tokens, fresh)
-        return _augment.augment(steps, benchmark, types, models, {**settings, **sampling}, output, rejected)
-
-    def verify(
-        self,
-        variants: Rows,
-        *,
-        model: Model | None = None,
-        verifier: Model | None = None,
-        aggregation: str | None = None,
-        threshold: float | None = None,
-        limit: int | None = None,
-        output: StrPath | None = None,
-        columns: Mapping[str, str] | None = None,
-        precision: str = "auto",
-        fresh: bool = False,
-    ) -> Artifact:
-        """Judges variants, or originals. Its records have `row`, `accepted`, `probability` and `reason`.
-
-        `accepted` is None where there is no verdict. If the rows carry labels, the summary has the `accuracy`.
-        """
-        models = _augment.Models(both=model, verifier=verifier, aggregation=aggregation, precision=precision)
-        settings = {"threshold": threshold, "limit": limit}
-        return _augment.verify(self._steps(columns, fresh=fresh), variants, models, settings, output)
-
-    def sage_train(
-        self,
-        variants: Rows,
-        *,
-        output: StrPath | None = None,
-        labels: Rows = None,
-        recipe: str = "cpu",
-        model: Model | None = None,
-        verifier: Model | None = None,
-        stages: Names = None,
-        options: Mapping[str, Any] | None = None,
-        held_out: float = 0.1,
-        exclude: Names = None,
-        limit: int | None = None,
-        seed: int = 0,
-        aggregation: str | None = None,
-        backend: str | None = None,
-        columns: Mapping[str, str] | None = None,
-        precision: str = "auto",
-        batch_tokens: int | None = None,
-        fresh: bool = False,
-    ) -> dict[str, Any]:
-        """Trains a verifier and a generator on accepted variants, and measures them on held-out questions.
-
-        It returns the summary, and writes that and the models into `output`. `options` change the recipe, as in
-        `{"grpo.samples": 8}`. With `labels`, the verifier learns those instead of synthesised rejects.
-        """
-        plan = _sage.Plan(
-            variants=variants,
-            labels=labels,
-            recipe=recipe,
-            model=model,
-            verifier=verifier,
-            stages=stages,
-            options=options or {},
-            held_out=held_out,
-            exclude=exclude,
-            limit=limit,
-            seed=seed,
-            aggregation=aggregation,
-            backend=backend,
-            precision=precision,
-        )
-        return _sage.run(self._steps(columns, batch_tokens, fresh), plan, output)
-
-    def export(
-        self,
-        variants: Rows,
-        output: StrPath,
-        *,
-        to: str = "records",
-        benchmark: Rows = None,
-        exclude: Names = None,
-        per_type: int | None = None,
-        seed: int = 0,
-        columns: Mapping[str, str] | None = None,
-    ) -> dict[str, Any]:
-        """Writes variants as "records", as an "lm-eval" task folder, or as a "review" sheet of `per_type` of each type.
-
-        Rows that are marked as not valid are left out. `benchmark` supplies originals that the rows lack.
-        """
-        steps = self._steps(columns)
-        return _export.run(
-            steps, variants, output, to=to, benchmark=benchmark, exclude=exclude, per_type=per_type, seed=seed
-        )
-
-    def variant_types(self) -> list[dict[str, Any]]:
-        """The variant types that the server has, each with its `name` and `description`."""
-        return self._steps(None).types()
-
     def methods(self) -> list[dict[str, Any]]:
         """The scoring methods that the server has, each with its `name`, `description` and default `options`."""
         listed = self._connection.call(self._connection.scoring.ListMethods, scoring_pb2.ListMethodsRequest())
@@ -585,26 +451,6 @@ class Client(Benchmarks):
             }
             for one in listed.methods
         ]
-
-    def _steps(
-        self,
-        columns: Mapping[str, str] | None,
-        batch_tokens: int | None = None,
-        fresh: bool = False,
-        workers: int | None = None,
-        base_model: Model | None = None,
-        template: StrPath | None = None,
-    ) -> VariantSteps:
-        execution = build(common_pb2.Execution, batch_tokens=batch_tokens, workers=workers)
-        return VariantSteps(
-            self._connection,
-            execution,
-            progress=self._progress,
-            columns=columns,
-            fresh=fresh,
-            base_model=base_model,
-            template=template,
-        )
 
 
 def _gradient_spec(

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rowsift._artifact import Artifact
-from rowsift._steps import Steps, build
+from rowsift._messages import build
+from rowsift._steps import Steps
 from rowsift.v1 import evaluation_pb2, selection_pb2, training_pb2, variantgen_pb2, variantqual_pb2
 
 # Several names as a list, or joined by commas.

@@ -78,7 +78,7 @@ class Renderer:
         spans, lost = locate(turns, text, apply, self._ending, self._header)
         if row.tools and text == self._apply(None, turns):
             lost.add("tool definitions")
-        ends = [found.span() for _, end in spans if self._settings.eos and (found := self._ending.match(text, end))]
+        ends = [found for _, end in spans if self._settings.eos and (found := self._closer(text, end))]
         return Rendered(text, spans, ends, needs_start=self._built_in, lost=tuple(sorted(lost)))
 
     @cached_property
@@ -87,6 +87,19 @@ class Renderer:
         with suppress(Unusable):
             bare, prompted = (self._apply(None, [{"role": "user", "content": "a"}], one) for one in (False, True))
             return "" if self._answers_only else prompted[len(commonprefix([bare, prompted])) :].strip()
+        return ""
+
+    def _closer(self, text: str, end: int) -> Span | None:
+        """A special token; or in a format that has none, the words that follow every reply."""
+        if found := self._ending.match(text, end):
+            return found.span()
+        return (end, end + len(self._footer)) if self._footer and text.startswith(self._footer, end) else None
+
+    @cached_property
+    def _footer(self) -> str:
+        with suppress(Unusable):
+            turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\ufdd0"}]
+            return self._apply(None, turns).partition("\ufdd0")[2].rstrip()
         return ""
 
     def _apply(self, tools: list[Any] | None, turns: list[Turn], prompt: bool = False) -> str:

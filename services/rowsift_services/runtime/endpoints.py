@@ -99,7 +99,8 @@ class Endpoint:
         # A server's default model changes, and stored results would then be mixed with new ones.
         if not self.model:
             raise PreconditionError(f"{self.noun} has no model. Set {self.prefix}_MODEL where the services run.")
-        self._gate, self._gap = _gates[self.prefix], 60 / Setting(f"{self.prefix}_RPM", 1e9)()
+        rate = Setting(f"{self.prefix}_RPM", 0)
+        self._gate, self._gap = _gates[self.prefix], 60 / rate() if os.environ.get(rate.name) else 0
 
     def post(self, path: str, body: dict[str, Any], waiting: Callable[[], None]) -> Any:
         """The answer's JSON, or None if it is not JSON. A failure that may pass holds back every request."""

@@ -170,6 +170,10 @@ def test_a_test_item_is_given_what_the_template_puts_before_its_answer():
     assert (found.text[:start].endswith("</think>\n\n"), found.text[start:end]) == (True, "b")
 
 
+def test_words_that_end_a_turn_are_targets_too():
+    assert re.findall("⟦(.*?)⟧", shown("laguna", REPEATED), re.DOTALL) == ["no\n</assistant>"] * 2
+
+
 def test_what_a_template_leaves_out_is_named():
     assert rendered("qwen3", THINKING).lost == ("reasoning",)
     assert rendered("qwen3", AGENT | {"tools": TOOLS}).lost == rendered("plain", THINKING | {"tools": TOOLS}).lost == ()

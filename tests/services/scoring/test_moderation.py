@@ -4,8 +4,10 @@ import json
 import socket
 import threading
 import time
+from collections import defaultdict
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
 
@@ -98,6 +100,9 @@ def busy(monkeypatch):
         monkeypatch.setenv("ROWSIFT_ENDPOINT_BUSY_URL", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("ROWSIFT_ENDPOINT_BUSY_MODEL", "guard-1")
         monkeypatch.setattr(endpoints, "pause", lambda seconds, _: server.waits.append(seconds))
+        # Its clock moves only by those pauses.
+        monkeypatch.setattr(endpoints, "time", SimpleNamespace(time=time.time, monotonic=lambda: sum(server.waits)))
+        monkeypatch.setattr(endpoints, "_gates", defaultdict(endpoints._Gate))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()

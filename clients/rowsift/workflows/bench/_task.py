@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from rowsift._artifact import Artifact
+from rowsift._messages import encoding
 from rowsift._places import StrPath
 from rowsift._sources import as_path
-from rowsift._steps import encoding
 from rowsift.errors import InputError
 from rowsift.v1.common_pb2 import Encoding
 from rowsift.workflows.bench._files import SPLITS, Folder

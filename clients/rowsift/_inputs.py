@@ -1,0 +1,222 @@
+"""One command's inputs: a user's rows, scores and models become artifacts, with notices on the way."""
+
+import os
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import Message
+
+from rowsift import _converters, _sources, _terminal
+from rowsift._artifact import RECEIPT, Artifact, check_base
+from rowsift._connection import Connection
+from rowsift._messages import build
+from rowsift._places import StrPath
+from rowsift._wire import MOMENTS_FILE, STEPS_FILE, file_digest
+from rowsift.errors import InputError, NotFoundError, _writing
+from rowsift.v1 import artifacts_pb2, common_pb2, evaluation_pb2, jobs_pb2
+
+_LM_EVAL = "lm-eval:"
+
+
+class Inputs:
+    def __init__(
+        self,
+        connection: Connection,
+        execution: common_pb2.Execution,
+        *,
+        progress: bool,
+        columns: Mapping[str, str] | None = None,
+        fresh: bool = False,
+        base_model: Any = None,
+        template: StrPath | None = None,
+    ) -> None:
+        """`base_model` is for every adapter, and `template` says whether the user has given their format."""
+        self._base_model, self._has_template = base_model, template is not None
+        self._to, self._progress = connection, progress
+        self._columns, self._mapped = dict(columns or {}), set[str]()
+        self._seen_columns: dict[str, None] = {}
+        self._salt = uuid.uuid4().hex if fresh else ""
+        self._execution = execution
+        self.notices: list[str] = []
+        self._quiet, self._subject = False, ""
+
+    @contextmanager
+    def about(self, name: str | None) -> Iterator[None]:
+        """For a step whose notices would not say which of several inputs they are about."""
+        self._subject = f"{name}: " if name else ""
+        try:
+            yield
+        finally:
+            self._subject = ""
+
+    @contextmanager
+    def anew(self) -> Iterator[None]:
+        """Meanwhile no stored result is used."""
+        salt, self._salt = self._salt, uuid.uuid4().hex
+        try:
+            yield
+        finally:
+            self._salt = salt
+
+    @contextmanager
+    def quiet(self) -> Iterator[None]:
+        """For a step whose notices would only repeat what the workflow reports."""
+        self._quiet = True
+        try:
+            yield
+        finally:
+            self._quiet = False
+
+    def notice(self, text: str) -> None:
+        if (text := self._subject + text) not in self.notices and not self._quiet:
+            self.notices.append(text)
+            _terminal.log.warning(_terminal.printable(text))
+
+    def dataset(self, source: Any, name: str, part: str = "PART_UNSPECIFIED", *, as_is: bool = False) -> Artifact:
+        """`as_is` is for rows of Rowsift's own making, to which the user's columns do not apply."""
+        if found := self._existing(source, "dataset"):
+            return found
+        if isinstance(source, str) and source.startswith(_LM_EVAL):
+            request = build(evaluation_pb2.ImportTaskRequest, name=source.removeprefix(_LM_EVAL))
+            return self._run(f"Reading {source}", self._to.evaluation.ImportTask, request)
+        fields: dict[str, Any] = {"part": part, "columns": {} if as_is else self._columns}
+        if isinstance(source, str | os.PathLike) and not _sources.as_path(source):
+            parts = _sources.hub_parts(source, "file or folder")
+            fields |= {"config": parts.pop("config", None), "split": parts.pop("split", None), "hub": parts}
+        else:
+            fields["files"] = self._upload_rows(source, name)
+        spec = build(artifacts_pb2.ImportDatasetSpec, **fields)
+        dataset = self._run(
+            f"Reading the {name}", self._to.artifacts.ImportDataset, artifacts_pb2.ImportDatasetRequest(spec=spec)
+        )
+        self._mapped.update(dataset.summary["mapped"])
+        self._seen_columns.update(dict.fromkeys(dataset.summary["columns"]))
+        return dataset
+
+    def check_columns(self) -> None:
+        """Once every input is read: one mapping serves them all, so it need only fit one."""
+        for field in sorted(self._columns.keys() - self._mapped):
+            raise InputError(
+                f"--column {field}={self._columns[field]} fits no input. The columns are "
+                f"{', '.join(map(repr, self._seen_columns)) or 'fixed already'}. Name one of them."
+            )
+
+    def test_items(self, source: Any, examples: Any, shots: int | None) -> tuple[Artifact, Artifact | None]:
+        """A benchmark's items, and the worked examples to go before them: those given, or its own if it needs any."""
+        items = self.dataset(source, "benchmark", "PART_TEST")
+        if examples is not None:
+            return items, self.dataset(examples, "examples")
+        wanted = items.summary.get("free_answers") if shots is None else shots
+        if wanted and items.summary.get("has_examples") and not self._existing(source, "dataset"):
+            return items, self.dataset(source, "examples", "PART_EXAMPLES")
+        return items, None
+
+    def scores(self, source: Any) -> Artifact:
+        if found := self._existing(source, "scores"):
+            return found
+        if path := _sources.as_path(source):
+            with _converters.without_pickles(_sources.score_files(path)) as plain:
+                files = self._upload(plain)
+        elif isinstance(source, str | os.PathLike):
+            raise NotFoundError(f"There is no file of scores at {str(source)!r}. Check the path.")
+        else:
+            files = self._upload_rows(source, "scores")
+        request = artifacts_pb2.ImportScoresRequest(spec=artifacts_pb2.ImportScoresSpec(files=files))
+        return self._run("Reading the scores", self._to.artifacts.ImportScores, request)
+
+    def subject(self, source: Any) -> dict[str, Any]:
+        """The part of an evaluation's spec that says what answers."""
+        name = _sources.endpoint_name(source)
+        return {"model": self.model(source)} if name is None else {"endpoint": name}
+
+    def model(self, source: Any, *, with_training: bool = False, own_base: bool = False) -> Artifact:
+        """`with_training` also sends a folder's optimiser state, which is twice the size of what was trained.
+
+        `own_base` is for a model that the user's --base-model is not about.
+        """
+        if _sources.endpoint_name(source) is not None:
+            raise InputError(f"{source} is a hosted model, which only `eval` can use. Give one whose weights you have.")
+        given, folder = None if own_base else self._base_model, _sources.as_path(source)
+        if found := self._existing(source, "model"):
+            model = found
+        elif not isinstance(source, str | os.PathLike):
+            raise InputError(f"Cannot use a {type(source).__name__} as the model. Give its folder or its hub id.")
+        elif folder:
+            model = self._import_folder(folder, given, with_training)
+        else:
+            parts = _sources.hub_parts(source, "model")
+            hub = {"repo": parts["repo"], "revision": parts.get("revision")}
+            model = self._import_model(hub=hub, base=given and self.model(given, own_base=True))
+        if given is not None and (found or "base" not in model.summary):
+            self.notice(f"--base-model is for an adapter from another trainer, and is not used for {source}.")
+        return model
+
+    def _import_folder(self, folder: Path, given_base: Any, with_training: bool) -> Artifact:
+        files, base = _sources.model_files(folder), None
+        if with_training:
+            files |= {name: folder / name for name in (MOMENTS_FILE, STEPS_FILE) if (folder / name).is_file()}
+            if MOMENTS_FILE not in files and (folder / "optimizer.pt").exists():
+                self.notice(
+                    f"{folder / 'optimizer.pt'} does not say which weights its moments are for, and is not read."
+                )
+        if "adapter_config.json" in files:
+            if named := given_base or _sources.adapter_base(folder):
+                base = self.model(named, own_base=True)
+            if base and not given_base:
+                check_base(folder, base)
+            if not (self._has_template or (folder / RECEIPT).exists() or _sources.has_template(files)):
+                self.notice(
+                    f"{folder} does not say which prompt format it was trained in. Its base model's chat template is "
+                    "used, or with none the bare text. If it had another, give that with --template and --system."
+                )
+        with _converters.with_safe_weights(folder, files) as safe:
+            model = self._import_model(files=self._upload(safe), base=base)
+        self._to.model_folders[model.id] = folder.resolve()
+        return model
+
+    def _import_model(self, **spec: Any) -> Artifact:
+        request = artifacts_pb2.ImportModelRequest(spec=build(artifacts_pb2.ImportModelSpec, **spec))
+        return self._run("Fetching the model", self._to.artifacts.ImportModel, request)
+
+    def _run(self, label: str, method: Callable[..., Any], request: Message) -> Artifact:
+        with _terminal.progress(label, shown=self._progress) as show:
+
+            def seen(job: jobs_pb2.Job) -> None:
+                for text in job.notices:
+                    self.notice(text)
+                show(job.progress)
+
+            job = self._to.run(method, request, seen)
+            artifact = Artifact(self._to, job.artifact, job.seconds)
+            artifact._peak_bytes = job.peak_bytes
+            return artifact
+
+    def _existing(self, source: Any, kind: str) -> Artifact | None:
+        if not (isinstance(source, Artifact) or _sources.is_artifact_id(source)):
+            return None
+        artifact = Artifact(self._to, source.id if isinstance(source, Artifact) else source)
+        if artifact.kind != kind:
+            raise InputError(f"{artifact.id} is not a {kind} artifact. Give an id that starts with '{kind}-'.")
+        return artifact
+
+    def _upload_rows(self, source: Any, name: str) -> list[artifacts_pb2.File]:
+        if path := _sources.as_path(source):
+            return self._upload(_sources.data_files(path))
+        with _writing("a temporary file"), tempfile.TemporaryDirectory(prefix="rowsift-") as folder:
+            return self._upload(_sources.data_files(_sources.spill(source, Path(folder), name)))
+
+    def _upload(self, files: Mapping[str, Path]) -> list[artifacts_pb2.File]:
+        digests = {}
+        for name, path in files.items():
+            if not path.is_file():
+                raise InputError(f"{path} is a pipe or a device, which cannot be read twice. Save it as a file.")
+            try:
+                digests[name] = file_digest(path)
+            except OSError as error:
+                raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+        self._to.upload({digest: files[name] for name, digest in digests.items()})
+        return [artifacts_pb2.File(name=name, digest=digest) for name, digest in digests.items()]
