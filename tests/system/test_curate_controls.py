@@ -21,6 +21,10 @@ def test_no_group_gets_more_than_its_share(client, model):
     for row in client.select(POOL, FALLING, keep_tokens=200, model=model, group_by="Source", max_share=0.5).records():
         tokens[row["Source"]] += len(support.pair_tokens(row)[0])
     assert max(tokens.values()) <= 100 < tokens.total() <= 200
+    halves = [row | {"Source": n % 2} for n, row in enumerate(POOL)]
+    for budget in ({"keep": 7}, {"keep_tokens": 201, "model": model}):
+        chosen = client.select(halves, FALLING, group_by="Source", max_share="50%", **budget).records()
+        assert {row["Source"] for row in chosen} == {0, 1}
 
 
 @pytest.mark.parametrize(

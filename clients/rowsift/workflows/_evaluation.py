@@ -49,13 +49,15 @@ def _split_mode(source: Any) -> tuple[str | None, Any]:
 
 
 def read(steps: Steps, sources: Sequence[Any], examples: Any, settings: Mapping[str, Any]) -> list[Benchmark]:
-    """Worked examples that are given serve the first benchmark. A later one has its own, or goes without."""
+    """The examples serve the first benchmark. So does the grader, and any other that is written generation:SOURCE."""
     found: list[Benchmark] = []
     for mode, source in map(_split_mode, sources):
         items, worked = steps.test_items(source, None if found else examples, settings["shots"])
         spec = {**settings, "benchmark": items, "examples": worked, "mode": mode or settings["mode"]}
         if items.summary["kind"] == "text" and (spec["mode"] is None or (found and not mode)):
             spec["mode"] = "loss"
+        if found and mode != "generation":
+            spec |= dict.fromkeys(("grader", "grader_options"))
         if found and not worked:
             spec["shots"] = None
         if len(sources) > 1 and "task" in items.summary:

@@ -38,6 +38,8 @@ def pair(fields: Fields, prompt: str, completion: str) -> Conversation:
     if (context := turns.listed(fields.get(prompt))) is None:
         asked = (fields.passage() if prompt == "question" else "") + fields.optional(prompt)
         context = [{"role": "user", "content": asked}]
+        if not asked.strip():
+            fields.remarks.append("have an empty prompt")
     joiner = "" if prompt == "prompt" and len(context) == 1 and isinstance(fields.get(prompt), str | None) else "\n"
     return _conversation(fields, turns.as_context(context) + _reply(fields, completion), joiner=joiner)
 

@@ -55,7 +55,10 @@ class Fields:
     # What the row's owner should know about how it was read, each the end of a sentence that starts "3 rows".
     remarks: list[str] = field(default_factory=list)
 
+    asked_for: set[str] = field(default_factory=set)
+
     def get(self, name: str) -> Any:
+        self.asked_for.add(name)
         if isinstance(value := self.values.get(name), Clash):
             raise InputError(
                 f"the columns {value.first!r} and {value.second!r} could both be its {name}. Choose one, as in "
@@ -94,13 +97,15 @@ class Fields:
             raise Unusable(_NO_LABEL)
         return self.optional(name)
 
-    def label(self, name: str, choices: list[str], first: int = 0, *, lettered: bool = False) -> int:
+    def label(
+        self, name: str, choices: list[str], first: int = 0, *, lettered: bool = False, numeric: bool = False
+    ) -> int:
         """The right choice, given as a number counted from `first`, as a letter, or as the choice's text.
 
-        `lettered` says that the file itself names its choices by letter.
+        `lettered` says that the file itself names its choices by letter, and `numeric` that it saves them as numbers.
         """
         given = self.answer(name).strip()
         if given in ("-1", "-1.0") and given not in choices:
             raise Unusable(_NO_LABEL)
-        is_text = isinstance(self.get(name), str)
+        is_text = numeric or isinstance(self.get(name), str)
         return self.labels.index(name, given, choices, first, is_text=is_text, lettered=lettered)

@@ -9,7 +9,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
@@ -258,7 +258,7 @@ class Source:
             if line.strip():
                 yield self._record(f"line {number}", {"text": line.rstrip("\r\n")})
 
-    def _cells(self, separator: str) -> Iterator[Cells]:
+    def _cells(self, separator: str, *, spaced: bool = False) -> Iterator[Cells]:
         start, size = 1, 0
 
         def lines() -> Iterator[str]:
@@ -268,7 +268,7 @@ class Source:
                     raise self._too_large(f"line {start}, which may have an unclosed quote,")
                 yield line
 
-        reader = csv.reader(lines(), delimiter=separator, strict=True)
+        reader = csv.reader(lines(), delimiter=separator, skipinitialspace=spaced, strict=True)
         try:
             for cells in reader:
                 # A lone pair of quotes is an empty value that somebody wrote; bare separators are an empty row.
@@ -295,7 +295,13 @@ class Source:
         separator, header = self._header(separators, known)
         self.reading["separator"] = None if separator == _NO_SEPARATOR else separator
         self.reading["header"] = header.number
-        rows = islice(self._cells(separator), header.skip, None)
+        # A file that was typed as "a, b" has that space in its header and its rows alike.
+        head = islice(self._cells(separator), max(0, header.skip - 1), header.skip + 1)
+        later = [*header.names[1:] * bool(header.number), *(cell for _, cells in head for cell in cells[1:2])]
+        spaced = bool(later) and all(cell.startswith(" ") for cell in later) and not header.names[-1].endswith(" ")
+        if spaced:
+            header = replace(header, names=[name.lstrip(" ") for name in header.names])
+        rows = islice(self._cells(separator, spaced=spaced), header.skip, None)
         for number, value in sheets.records(self.name, header, rows, padded=False):
             yield self._record(f"line {number}", value)
 

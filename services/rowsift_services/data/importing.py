@@ -12,12 +12,17 @@ import pyarrow.parquet as pq
 from rowsift._records import escaped
 from rowsift.errors import InputError
 from rowsift_services.data import profiles, splits, tables
+from rowsift_services.data.fields import is_blank
 from rowsift_services.data.formats import Source
 from rowsift_services.data.labels import Labels
 from rowsift_services.data.layouts import Layout, Reader
-from rowsift_services.data.rows import Question, Row, Unusable
+from rowsift_services.data.rows import Prediction, Question, Row, Unusable
 
 _SUMMARY_COLUMNS, _SUMMARY_FILES, _SAMPLE_ROWS = 100, 20, 3
+# Columns that were most likely meant for the model to read.
+_MEANT = frozenset(
+    ("system", "history", "tools", "instruction", "input", "context", "response", "completion", "output")
+)
 
 
 class Importer:
@@ -76,13 +81,13 @@ class Importer:
     def _lines(self, sources: Sequence[Source]) -> Iterator[dict[str, Any]]:
         self._layouts, self._remarks, self._free_answers, position = Counter[str](), Counter[str](), 0, 0
         for source in sources:
-            group, has_cells = splits.group_of(source.name), source.has_cells
+            group = splits.group_of(source.name)
+            tidy = _with_plain_breaks if source.has_cells else _without_nulls if source.typed else None
             for record in source.records(self._reader.knows):
                 self._tick()
                 if len(self._columns) < _SUMMARY_COLUMNS:
                     self._columns.update(dict.fromkeys(record.value))
-                # Saving a table on Windows also changes the line breaks within its cells.
-                value = {k: v.replace("\r\n", "\n") for k, v in record.value.items()} if has_cells else record.value
+                value = {name: tidy(one) for name, one in record.value.items()} if tidy else record.value
                 row, subject = self._row(source.name, record.place, value)
                 self._free_answers += isinstance(row, Question) and not row.choices
                 yield tables.line(position, record.place, subject or group, record.value, record.text, row)
@@ -102,9 +107,26 @@ class Importer:
             return str(error), ""
         except InputError as error:
             raise InputError(f"{place}: {error}.") from None
+        for name in _MEANT.intersection(fields.values) - fields.asked_for:
+            value = fields.values[name]
+            if not (isinstance(row, Prediction) or is_blank(value) or str(value).strip() in row.text):
+                fields.remarks.append(f"have a column {name!r} that their layout, {layout.name}, does not read")
         if fields.remarks:
             self._remarks.update(fields.remarks)
         return row, escaped(subject) if isinstance(subject, str) else ""
+
+
+def _with_plain_breaks(cell: str) -> str:
+    """Saving a table on Windows also changes the line breaks within its cells."""
+    return cell.replace("\r\n", "\n")
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all the others, which a tool call would then be trained to write."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(one) for key, one in value.items() if one is not None}
+    is_nested = isinstance(value, list) and value and isinstance(value[0], dict | list)
+    return [_without_nulls(one) for one in value] if is_nested else value
 
 
 def _keep_types(sources: Sequence[Source], path: Path) -> None:

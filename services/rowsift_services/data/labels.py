@@ -15,11 +15,12 @@ Way = Literal["number", "letter", "text", "shifted"]
 _NUMBER = re.compile(r"([0-9]{1,9})(?:\.0*)?")
 _LETTER = re.compile(r"(?:(?:option|choice|answer:?) )?\(?([a-z])[.):]{0,2}(?: (.+))?", re.DOTALL)
 # With fewer labels, that none is the first choice says nothing.
-_TELLING = 4
+_TELLING = 3
 
 
 def _plain(text: str) -> str:
-    return " ".join(text.casefold().split())
+    """Without case, spacing, or the zeros that end a decimal."""
+    return re.sub(r"^(-?[0-9]+)(?:\.0*|(\.[0-9]*?[1-9])0*)$", r"\1\2", " ".join(text.casefold().split()))
 
 
 def _readings(given: str, choices: Sequence[str], first: int, may_be_text: bool) -> dict[Way, int]:
@@ -58,7 +59,7 @@ class Labels:
         is_position = lettered if position == "letter" else name != "answer"
         if self.way in found:
             index = found[self.way]
-        elif clash and not is_position:
+        elif (clash and not is_position) or (self.way == "text" and position == "number"):
             index = None
         else:
             index = found.get(position, found.get("text"))
@@ -83,6 +84,9 @@ class Labels:
             self.way = None if positional else "text"
         elif positional:
             self.way = positional[0]
+        elif self._alone["text"] > self._count / 2:
+            self.way = "text"
+            return True
         elif self._alone["shifted"] > self._alone["number"] and self._fits["shifted"] > max(1, self._fits["text"]):
             if self._alone["number"]:
                 raise InputError(
@@ -95,7 +99,7 @@ class Labels:
     def notices(self, file: str) -> list[str]:
         if self.way == "shifted":
             return [f"The labels of {file} count from {1 - self._first}, since only that fits all of them."]
-        if self._fits["shifted"] == self._fits["number"] == self._count >= _TELLING and not self._first:
+        if self._fits["shifted"] == self._fits["number"] >= _TELLING and self.way != "text" and not self._first:
             return [
                 f"No label of {file} is 0, yet they are read as counted from 0. If they count from 1, give letters."
             ]

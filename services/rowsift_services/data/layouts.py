@@ -11,6 +11,8 @@ from rowsift_services.data import conversations, questions
 from rowsift_services.data.fields import Clash, Fields, is_blank
 from rowsift_services.data.rows import Prediction, Row, Text, Tokens, Unusable
 
+_ASKED = ("question", "prompt", "context", "input", "instruction")
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -25,8 +27,10 @@ def _text(fields: Fields, name: str) -> Text:
 
 
 def _prediction(fields: Fields, name: str) -> Prediction:
-    said = {key: fields.optional(key).strip() for key in ("id", "row", "question")}
-    return Prediction(text=fields.optional(name), **said)
+    keys = {key: fields.optional(key).strip() for key in ("id", "row")}
+    asked = {key: value for key in _ASKED if isinstance(value := fields.get(key), str) and value.strip()}
+    unfinished = all(str(fields.get(key)).lower() == "true" for key in ("cut_off", "unparsed"))
+    return Prediction(text=fields.optional(name), asked=asked, unfinished=unfinished, **keys)
 
 
 def _tokens(fields: Fields, name: str) -> Tokens:
@@ -58,7 +62,13 @@ LAYOUTS = [
     *_layouts("hellaswag", questions.hellaswag, "ctx endings label"),
     *_layouts("arc", questions.listed, "question choices answerkey", "question_stem choices answerkey"),
     *_layouts("choices", questions.listed, "question choices label", "question choices answer"),
-    *_layouts("choices", questions.listed, "question options label", "question options answer"),
+    *_layouts(
+        "choices",
+        questions.listed,
+        "question options label",
+        "question options answer",
+        "question answer_choices answer",
+    ),
     *_layouts("choices", questions.listed, "context choices label", "context choices answer"),
     *_layouts("mmlu", questions.columns, "question a b c d answer"),
     *_layouts("piqa", questions.columns, "goal sol1 sol2 label"),
@@ -80,7 +90,7 @@ LAYOUTS = [
 PREDICTIONS = _layouts("prediction", _prediction, "prediction")
 _OPTIONAL = {"input", "system", "tools", "history", "labels", "solution", "subject", "support", "article", "id", "row"}
 _FIELDS = _OPTIONAL.union(*(layout.columns for layout in (*LAYOUTS, *PREDICTIONS)))
-_SPELLINGS = {name.replace("_", ""): name for name in _FIELDS}
+_SPELLINGS = {name.replace("_", ""): name for name in _FIELDS} | {"systemprompt": "system"}
 
 
 @lru_cache(maxsize=4096)

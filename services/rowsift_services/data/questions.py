@@ -4,13 +4,13 @@ import re
 from typing import Any
 
 from rowsift.errors import InputError
-from rowsift_services.data.fields import Fields, as_text, is_blank
+from rowsift_services.data.fields import Fields, as_text, is_blank, parsed
 from rowsift_services.data.rows import Question, Unusable
 
 # The column of a review sheet that holds the whole variant, out of a spreadsheet's reach.
 SHEET = "variant_json"
 
-_OPTION = re.compile(r"(choice|option|opt|answer)[ _]?[a-j0-9]|[a-j]")
+_OPTION = re.compile(r"((choice|option|opt|answer)_?\(?[a-j0-9]|\(?[a-j])[).:]?")
 
 
 def _cue(question: str) -> str:
@@ -30,16 +30,20 @@ def _choices(values: Any) -> list[str]:
     return [as_text(value, "choices") for value in values]
 
 
+def _are_numbers(values: Any) -> bool:
+    return all(type(value) in (int, float) for value in values)
+
+
 def listed(fields: Fields, stem: str, name: str, label: str) -> Question:
     """A question is cued, and a context or a stem is left bare."""
     question, values = fields.text(stem), fields.nested(name)
-    choices = _choices(values.get("text") if isinstance(values, dict) else values)
+    choices = _choices(given := values.get("text") if isinstance(values, dict) else values)
     # ARC names its choices itself, sometimes with numbers counted from 1.
     keys = values.get("label") if isinstance(values, dict) else None
     if isinstance(keys, list) and fields.answer(label) in keys[: len(choices)]:
         index = keys.index(fields.answer(label))
     else:
-        index = fields.label(label, choices)
+        index = fields.label(label, choices, numeric=_are_numbers(given))
     prompt = _asked(fields, question) if stem == "question" else question
     return Question(question=question, prompt=prompt, choices=choices, label=index)
 
@@ -55,9 +59,12 @@ def columns(fields: Fields, stem: str, *names: str) -> Question:
     """One column for each choice, and then the label's."""
     *options, label = names
     if options == list("abcd"):
-        options += [letter for letter in "efghij" if not is_blank(fields.get(letter))]
-    question, choices = fields.text(stem), _choices([fields.get(name) for name in options])
-    index = fields.label(label, choices, lettered=options[0] == "a")
+        options += "efghij"
+    given = [fields.get(name) for name in options]
+    while given and is_blank(given[-1]):
+        given.pop()
+    question, choices = fields.text(stem), _choices(given)
+    index = fields.label(label, choices, lettered=options[0] == "a", numeric=_are_numbers(given))
     return Question(question=question, prompt=_asked(fields, question), choices=choices, label=index)
 
 
@@ -114,10 +121,12 @@ def free(fields: Fields, stem: str, name: str) -> Question:
     """GSM8K ends its worked solutions with "#### number"; any other answer is compared as a phrase."""
     question, answer = fields.text(stem), fields.answer(name)
     options = [column for column in fields.values if _OPTION.fullmatch(column) and not is_blank(fields.get(column))]
+    if len(options) < 2 and re.fullmatch(r"[A-J]", answer.strip()):
+        options = [column for column, value in fields.values.items() if isinstance(parsed(value), list)][:1] * 2
     if len(options) > 1:
-        raise InputError(f"it seems to have choices. Say so with `--column choices={','.join(options)}`")
+        raise InputError(f"it seems to have choices. Say so with `--column choices={','.join(dict.fromkeys(options))}`")
     final = answer.rpartition("####")[2].strip()
-    numeric = re.fullmatch(r"-?[0-9][0-9,]*(\.[0-9]+)?", final)
+    numeric = re.fullmatch(r"-?([0-9]+|[0-9]{1,3}(,[0-9]{3})+)(\.[0-9]+)?", final)
     return Question(
         question=question,
         prompt=_asked(fields, question),

@@ -97,7 +97,10 @@ class Prediction(Text):
     kind: ClassVar[str] = "prediction"
     id: str
     row: str
-    question: str
+    # Its copies of the item's own columns, such as the question.
+    asked: dict[str, str]
+    # Whether the run that saved it found no answer because it was cut off.
+    unfinished: bool
 
 
 Row = Text | Conversation | Question | Tokens

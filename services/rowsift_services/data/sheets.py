@@ -27,15 +27,13 @@ def has_values(cells: Sequence[str]) -> bool:
     return any(cell.strip() for cell in cells)
 
 
+def _reach(cells: Sequence[str]) -> int:
+    return max((place + 1 for place, cell in enumerate(cells) if cell.strip()), default=0)
+
+
 def find_header(rows: Sequence[Cells], known: Known) -> Header | None:
     """From a table's first rows. None if no layout fits them."""
     widths = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
-    for index, (number, cells) in enumerate(rows):
-        # One cell that says "text" may be a title, or a value. Several names do not meet by chance.
-        widest = widths[index] > max(widths[:index], default=0) and widths[index] > 1
-        sure = widest or max(widths) == 1 or not any(known([cell]) for cell in cells)
-        if known(cells) and (sure or index == 0 == sum(known(later) for _, later in rows[1:])):
-            return Header(cells, index + 1, number)
     titles = next((index for index, width in enumerate(widths) if width > 1), 0)
     body = [cells for _, cells in rows[titles:]]
     used = [place for place, column in enumerate(zip_longest(*body, fillvalue="")) if has_values(column)]
@@ -44,6 +42,15 @@ def find_header(rows: Sequence[Cells], known: Known) -> Header | None:
     ):
         names = dict(zip(used, _MMLU_COLUMNS, strict=True))
         return Header([names.get(place, "") for place in range(len(body[0]))], titles, None)
+    # How far a row reaches that is more than a title.
+    reach = [0 if width < 2 else _reach(cells) for width, (_, cells) in zip(widths, rows, strict=True)]
+    for index in (index for index, (_, cells) in enumerate(rows) if known(cells)):
+        number, cells = rows[index]
+        # One cell that says "text" may be a title, or a value. Several names hardly meet by chance.
+        several = max(widths[:index], default=0) <= 2 and not any(known([cell]) for cell in cells)
+        alone = index == 0 and not any(known(later) for _, later in rows[1:])
+        if reach[index] > max(reach[:index], default=0) or max(widths) == 1 or several or alone:
+            return Header(cells, index + 1, number)
     return None
 
 
@@ -56,10 +63,10 @@ def likely_header(rows: Sequence[Cells]) -> Header:
 def records(file: str, header: Header, rows: Iterable[Cells], *, padded: bool) -> Iterator[tuple[int, dict[str, str]]]:
     """`padded` says that a row may leave out its last cells, and that no cell can have slipped into another column."""
     names = header.names
-    named = max((place + 1 for place, name in enumerate(names) if name.strip()), default=0)
+    named = _reach(names)
     for number, cells in rows:
         # Files that were joined end to end repeat their header.
-        if cells == names and named > 1:
+        if cells[1:] == names[1:] and cells[0].removeprefix("\ufeff").strip('"') == names[0] and named > 1:
             continue
         if not padded and (len(cells) < named or has_values(cells[len(names) :])):
             remedy = "Put quotes around any value that holds the separator" if len(cells) > named else "Complete it"

@@ -21,7 +21,7 @@ _ROLES = {
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 # Axolotl and ms-swift have their own names for it.
 _WEIGHT = ("weight", "train", "training", "loss")
-_TEXT_PARTS = (None, "text", "input_text", "output_text")
+_TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 def read(value: Any) -> Turn:
@@ -90,7 +90,9 @@ def _content(content: Any, role: str) -> str:
 
 
 def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str)
+    if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
+        return False
+    return part.keys() == {"text"} or part.get("type") in _TEXT_PARTS
 
 
 def _calls(value: Any) -> list[dict[str, Any]]:

@@ -90,8 +90,13 @@ class Regex(_Extracting):
         return bool(_matches(expected, answer, regex.IGNORECASE * self.ignore_case))
 
 
+def signed(text: str) -> str:
+    """With each minus sign plain, and next to its digits as it is not in -$5."""
+    return re.sub(r"[-\u2212][$€£¥]?", "-", text)
+
+
 def _numbers(text: str) -> list[str]:
-    return [one.replace(",", "") for one in _NUMBER.findall(text.replace("\u2212", "-"))]
+    return [one.replace(",", "") for one in _NUMBER.findall(signed(text))]
 
 
 def _matches(pattern: str, text: str, flags: int = 0) -> list[regex.Match[str]]:

@@ -20,10 +20,13 @@ from rowsift_services.plugins import Grader
 _THOUSANDS = re.compile(r"(?<=[0-9]),(?=[0-9])")
 # A minus sign after a digit or a letter is a dash or a subtraction.
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:[0-9]*\.[0-9]+|[0-9]+)")
-_ANSWER = re.compile(r"the answer is:?(.*?)(?:\.(?![0-9])|\n|$)", re.IGNORECASE)
-_CUED = re.compile(
-    r"\b(?:answer|choice|option)(?: is:?| ?:)\s*(?:(?:option|choice) )?([^\n]*)|\\boxed\{(.*)", re.IGNORECASE
-)
+_ANSWER = re.compile(r"the answer is:?(?=\s*(.*))", re.IGNORECASE)
+# The surer cues come first. What follows one is only looked at, since it may hold another.
+_CUES = [
+    re.compile(rf"(?:{cue})(?=\s*(?:(?:option|choice) )?(.*))", re.IGNORECASE)
+    for cue in (r"\banswer(?: is:?| ?:)|\\boxed\{", r"\b(?:choice|option)(?: is:?| ?:)")
+]
+_LISTS_CHOICES = re.compile(r"\n\s*\(?[A-Z][.):]")
 _LETTER = re.compile(r"[(\[]?([A-Za-z])(?:[)\]}]*[.:]?$|[)\].:,}]+(.*)|\s+(.*))", re.DOTALL)
 _GOES_ON = re.compile(r"(because|since|as|which)\b|\W")
 _MARKUP = re.compile(r"[*`$]|\\text\w*\{|\\[()]")
@@ -36,7 +39,15 @@ class Grade:
     answer: str | None
 
 
-def mark(row: Row, output: str, grader: Grader | None, record: Mapping[str, Any], *, finished: bool = True) -> Item:
+def mark(
+    row: Row,
+    output: str,
+    grader: Grader | None,
+    record: Mapping[str, Any],
+    *,
+    finished: bool = True,
+    last: bool = False,
+) -> Item:
     """Text that is not `finished` counts only if it names a choice: its last number may be a step on the way."""
     text, more = _without_reasoning(output), {}
     if isinstance(row, Question) and row.choices:
@@ -46,7 +57,7 @@ def mark(row: Row, output: str, grader: Grader | None, record: Mapping[str, Any]
     elif not (finished and text.strip()):
         value, answer = 0.0, None
     elif isinstance(row, Question) and grader is None:
-        found = grade(row, text)
+        found = grade(row, text, last=last)
         value, answer = float(found.correct), found.answer
     else:
         value, answer = _by_grader(grader or graders.Exact(), text, _expected(row), record)
@@ -55,9 +66,10 @@ def mark(row: Row, output: str, grader: Grader | None, record: Mapping[str, Any]
 
 def chosen(text: str, choices: Sequence[str]) -> int | None:
     """The choice that a reply names last after a cue such as "Answer:", or that is all it says."""
-    cued = [found[1] or found[2] or "" for found in _CUED.finditer(_MARKUP.sub("", text))]
+    text = _MARKUP.sub("", text)
+    cued = [(found, True) for cue in _CUES for found in reversed(cue.findall(text))]
     plain = [" ".join(_MARKUP.sub("", one).casefold().split()).rstrip(".") for one in choices]
-    for said, is_cued in [*((one, True) for one in reversed(cued)), (_MARKUP.sub("", text), False)]:
+    for said, is_cued in cued + [(text, False)] * (not _LISTS_CHOICES.search(text.strip())):
         words = " ".join(said.casefold().split()).rstrip(".")
         letter = _LETTER.fullmatch(said.strip())
         index = string.ascii_lowercase.index(letter[1].lower()) if letter else len(choices)
@@ -97,16 +109,20 @@ def _by_grader(grader: Grader, text: str, expected: str, record: Mapping[str, An
     return float(value), str(answer)
 
 
-def grade(question: Question, text: str) -> Grade:
+def grade(question: Question, text: str, *, last: bool = False) -> Grade:
+    """`last` is for a model that ends with its answer. A base model goes on after its own."""
     expected = question.answer or ""
     if question.grader == "number":
-        numbers = _NUMBER.findall(_THOUSANDS.sub("", text))
+        numbers = _NUMBER.findall(_THOUSANDS.sub("", graders.signed(text)))
         right = bool(numbers) and Decimal(numbers[-1]) == Decimal(expected.replace(",", ""))
         return Grade(right, numbers[-1] if numbers else None)
-    found = _ANSWER.search(text)
-    answer = (found[1] if found else text).strip()
-    correct = _comparable(answer, expected) == _comparable(expected, expected)
-    return Grade(correct, answer if found or correct else None)
+    lines = [line for line in _ANSWER.findall(text) if not last or not line.startswith(".")]
+    line = lines[-1 if last else 0] if lines else text
+    # An answer ends with its sentence, unless it has a full stop of its own.
+    forms = [re.split(r"\.(?![0-9])", line)[0], line.strip().removesuffix(".")] if lines else [line]
+    fitting = [one for one in forms if _comparable(one, expected) == _comparable(expected, expected)]
+    answer = (fitting or forms)[0].strip()
+    return Grade(bool(fitting), answer if fitting or (lines and answer) else None)
 
 
 def _comparable(text: str, expected: str) -> str:

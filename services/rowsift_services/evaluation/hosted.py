@@ -20,13 +20,12 @@ _NEW_TOKENS = 4096
 _AT_ONCE = 8
 _BY_LETTER = 'End your reply with a line of the form "Answer: X", where X is the letter of the right choice.'
 _BY_PHRASE = 'End your reply with "The answer is", followed by the answer alone.'
+_UNFINISHED = ("length", "content_filter", "error")
 # These are about one item. Any other refusal would meet them all.
 _ITEM_REFUSALS = ("context_length_exceeded", "content_filter", "content_policy_violation", "invalid_prompt")
 
 
 class AskEndpoint(Marking):
-    grades_unfinished = False
-
     def answer(self, entries: list[Entry]) -> list[Item]:
         marked: list[Item] = [{"skipped": entry.skipped} for entry in entries]
         asked = []
@@ -50,7 +49,7 @@ class AskEndpoint(Marking):
     @cached_property
     def _endpoint(self) -> Endpoint:
         endpoint = Endpoint(self.spec.endpoint or "")
-        if endpoint.model != self.job.request()["versions"]["outside"]:
+        if endpoint.identity != self.job.request()["versions"]["outside"]:
             raise PreconditionError(f"{endpoint.noun} has another model since this job began. Run the command again.")
         return endpoint
 
@@ -85,7 +84,7 @@ class AskEndpoint(Marking):
         def ask(messages: list[dict[str, str]]) -> dict[str, Any]:
             body = {"messages": messages, "max_completion_tokens": self.spec.max_new_tokens or _NEW_TOKENS}
             # Replies cost money, so they outlive the job: another limit or grader asks only for what is new.
-            key = f"replies/{digest_of(canonical([self._endpoint.prefix, self._endpoint.model, body, salt]))}"
+            key = f"replies/{digest_of(canonical([self._endpoint.identity, body, salt]))}"
             if not self.store.exists(key):
                 self.store.create(key, canonical(self._ask(body, waiting)))
             return self.store.read_json(key)
@@ -111,7 +110,10 @@ class AskEndpoint(Marking):
             if sampling and refusal.param == "temperature":
                 self._greedy.clear()
                 return self._ask(body, waiting)
-            if refusal.code not in _ITEM_REFUSALS:
+            # vLLM has no code for it.
+            if "maximum context length" in str(refusal):
+                refusal.code = "too long with --max-new-tokens"
+            elif refusal.code not in _ITEM_REFUSALS:
                 raise PreconditionError(f"{refusal}.") from None
             return {
                 "text": "",
@@ -122,7 +124,7 @@ class AskEndpoint(Marking):
             choice = answer["choices"][0]
             if isinstance(text := choice["message"].get("content") or "", str):
                 remarks = [] if sampling else ["does not take temperature 0, so its answers are samples"]
-                return {"text": text, "cut_off": choice.get("finish_reason") == "length", "remarks": remarks}
+                return {"text": text, "cut_off": choice.get("finish_reason") in _UNFINISHED, "remarks": remarks}
         raise PreconditionError(
             f"{endpoint.noun} does not answer as OpenAI's chat API does. Check {endpoint.prefix}_URL."
         )

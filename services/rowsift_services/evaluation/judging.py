@@ -41,7 +41,7 @@ class Judge:
             try:
                 mode, row, shots = self._prompter.pose(entry.row, entry.group)
                 if mode == "generation":
-                    encoded = _encode(self._encoder, [_with_stand_in(row)])
+                    encoded = _encode(self._encoder, [_with_stand_in(row, self._encoder)])
                     written.append((item, encoded[0]))
                 else:
                     reading = (self._as_in_training, [row]) if mode == "loss" else (self._encoder, _candidates(row))
@@ -86,14 +86,14 @@ def _encode(encoder: Encoder, rows: Sequence[Row]) -> list[Encoded]:
     return [one for one in encoded if not isinstance(one, str)]
 
 
-def _with_stand_in(row: Row) -> Row:
+def _with_stand_in(row: Row, encoder: Encoder) -> Row:
     """A stand-in for the answer shows where the prompt ends under any template."""
     if isinstance(row, Question):
         return replace(row, label=None, solution="a")
     assert isinstance(row, Conversation)
     *context, _ = row.messages
     # Straight after a word, it would become part of the prompt's last token.
-    spaced = not context or (context[-1]["content"] + row.joiner)[-1:].isspace()
+    spaced = not encoder.renderer.joins_bare(row) or (context[-1]["content"] + row.joiner)[-1:].isspace()
     return replace(row, messages=[*context, {"role": "assistant", "content": "a" if spaced else " a"}])
 
 

@@ -55,7 +55,8 @@ class EvaluateSpec(Spec):
         if not self.model:
             if self.mode in ("likelihood", "loss") or self.encoding.template or self.encoding.max_length:
                 raise InputError(
-                    "Likelihood, loss, --template and --max-length need a model's weights. Leave them out."
+                    "Likelihood, loss (as of plain text), --template and --max-length need a model's "
+                    "weights. Give such a model, or items with answers and none of these flags."
                 )
             self.mode = "generation"
         return self
@@ -64,8 +65,8 @@ class EvaluateSpec(Spec):
 class Marking(Task[EvaluateSpec]):
     kind = "evaluate"
     spec_type = EvaluateSpec
-    # Whether an answer that was cut off is graded as it stands, as DATE-LM does. A base model never stops.
-    grades_unfinished = True
+    # A base model never stops, so DATE-LM takes the first answer and grades one that was cut off as it stands.
+    ends_with_answer = True
 
     def answer(self, entries: list[Entry]) -> list[Item]:
         """Each item with its marks, or with an `output` that is still to be graded."""
@@ -86,9 +87,11 @@ class Marking(Task[EvaluateSpec]):
         for item, entry, text in zip(marked, entries, texts, strict=True):
             if entry.row and "output" in item and "acc" not in item:
                 item["output"] = output = escaped(item["output"])
-                finished = self.grades_unfinished or not item["cut_off"]
+                finished = not (self.ends_with_answer and item["cut_off"])
                 try:
-                    item |= grading.mark(entry.row, output, self._grader, json.loads(text), finished=finished)
+                    item |= grading.mark(
+                        entry.row, output, self._grader, json.loads(text), finished=finished, last=self.ends_with_answer
+                    )
                 except Unusable as error:
                     item["skipped"] = str(error)
         return json.dumps(marked).encode()
@@ -139,10 +142,10 @@ class Marking(Task[EvaluateSpec]):
 
     def _remarks(self, usable: list[Item], flagged: dict[str, int]) -> list[str]:
         part = "end" if self.spec.mode == "loss" else "start"
-        fate = "are marked as they stood" if self.grades_unfinished else "have no answer unless they name a choice"
+        fate = "have no answer unless they name a choice" if self.ends_with_answer else "are marked as they stood"
         texts = {
             "cut": f"items are longer than the model's window, and lost their {part}",
-            "cut_off": f"answers were still going at the limit (--max-new-tokens), and {fate}",
+            "cut_off": f"answers were cut off, most often by --max-new-tokens, and {fate}",
             "unparsed": "outputs have no answer in the expected form. acc counts them, and acc_answered does not",
         }
         counts = {texts[flag]: count for flag, count in flagged.items()}

@@ -7,7 +7,7 @@ from typing import Any
 from rowsift.errors import InputError
 from rowsift_services.data import layouts, tables
 from rowsift_services.data.fields import Fields
-from rowsift_services.data.rows import Prediction, Question, Unusable
+from rowsift_services.data.rows import Prediction, Unusable
 from rowsift_services.data.tables import Dataset, Entry
 from rowsift_services.evaluation.items import Item
 from rowsift_services.evaluation.marking import Marking
@@ -21,7 +21,7 @@ class GradePredictions(Marking):
         count = min(len(self.benchmark), self.spec.limit or len(self.benchmark))
         if missing := sum(position not in self._saved for position in range(count)):
             self.job.add_notice(f"{missing:,} of {count:,} items have no prediction, and so no answer.")
-        return {"cut": None, "cut_off": None}
+        return {"cut": None}
 
     def _item(self, entry: Entry) -> Item:
         if entry.row is None:
@@ -30,14 +30,22 @@ class GradePredictions(Marking):
             mode, *_ = self.prompter.pose(entry.row, entry.group)
         except Unusable as error:
             return {"skipped": str(error)}
-        place, saved = self._saved.get(entry.position, ("", None))
-        if saved and isinstance(entry.row, Question) and saved.question not in ("", entry.row.question.strip()):
-            raise InputError(f"{place} answers another question than {entry.place}. Give both files an `id` column.")
-        return {"mode": mode, "shots": 0, "output": saved.text if saved else "", "cut_off": None}
+        _, saved = self._saved.get(entry.position, ("", None))
+        return {"mode": mode, "shots": 0, "output": saved.text if saved else "", "cut_off": saved and saved.unfinished}
 
     @cached_property
     def _saved(self) -> dict[int, tuple[str, Prediction]]:
-        """By their items' positions."""
+        """By their items' positions. One that repeats its item's text may have put a prompt around it."""
+        found = self._joined()
+        for position, (text, there) in enumerate(zip(*map(self.benchmark.values, ("record", "place")), strict=True)):
+            place, saved = found.get(position, ("", None))
+            item = layouts.folded(json.loads(text)) if saved and saved.asked else {}
+            for name, asked in saved.asked.items() if saved else ():
+                if isinstance(own := item.get(name), str) and " ".join(own.split()) not in " ".join(asked.split()):
+                    raise InputError(f"{place} answers another {name} than {there}. Give both files an `id` column.")
+        return found
+
+    def _joined(self) -> dict[int, tuple[str, Prediction]]:
         saved = []
         for entry in Dataset(self.input(self.spec.predictions or "", "dataset").path(tables.ROWS)).entries():
             if not isinstance(entry.row, Prediction):
@@ -60,6 +68,8 @@ class GradePredictions(Marking):
                 cause = f"and so has {found[positions[key]][0]}" if key in positions else "which no test item has"
                 raise InputError(f"{place} has the {column} {key[:60]!r}, {cause}. Correct or remove it.")
             found[positions[key]] = (place, one)
+        if column == "row" and 0 not in found:
+            self.job.add_notice("No prediction has the row 0. If they count from 1, each is for the wrong item.")
         return found
 
     def _ids(self) -> dict[str, int]:

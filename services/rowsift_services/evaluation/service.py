@@ -45,7 +45,7 @@ class Evaluation(evaluation_pb2_grpc.EvaluationServiceServicer):
         if spec.mode is None and benchmark.summary["kind"] == "text":
             spec.mode = "loss"
         if spec.endpoint:
-            versions["outside"] = Endpoint(spec.endpoint).model
+            versions["outside"] = Endpoint(spec.endpoint).identity
         if spec.grader:
             grader = graders.build(spec.grader, spec.grader_options)
             spec.grader_options, versions["grader"] = rpc.plain(grader), registry.version(type(grader))

@@ -36,7 +36,7 @@ class ImportTask(Task[TaskSpec]):
 
 
 class Evaluate(Marking):
-    divisible = True
+    divisible, ends_with_answer = True, False
 
     @property
     def uses_device(self) -> bool:

@@ -115,7 +115,7 @@ class Encoder:
 
     def __init__(self, vocabulary: Vocabulary, settings: Encoding, *, keep_end: bool = False) -> None:
         self.vocabulary, self._keep_end = vocabulary, keep_end
-        self._renderer = Renderer(vocabulary.tokenizer, settings, answers_only=keep_end)
+        self.renderer = Renderer(vocabulary.tokenizer, settings, answers_only=keep_end)
         context = vocabulary.context or settings.max_length or _DEFAULT_LENGTH
         if settings.max_length and settings.max_length > context:
             raise InputError(f"max_length is {settings.max_length}, but the model reads at most {context}. Lower it.")
@@ -128,7 +128,7 @@ class Encoder:
         for index, row in enumerate(rows):
             try:
                 if not isinstance(row, Tokens):
-                    rendered[index] = self._renderer.render(row)
+                    rendered[index] = self.renderer.render(row)
                 elif row.tokenizer in (None, self.vocabulary.digest):
                     targets = np.array(row.targets, dtype=bool)
                     results[index] = self._fit(row.ids, targets, targets, whole)

@@ -12,7 +12,7 @@ from jinja2 import TemplateSyntaxError
 
 from rowsift.errors import InputError
 from rowsift_services.data.rows import Conversation, Question, Text, Unusable
-from rowsift_services.data.turns import Turn
+from rowsift_services.data.turns import Turn, is_target
 from rowsift_services.modeling.settings import TEMPLATES, Encoding
 from rowsift_services.modeling.spans import Span, locate
 
@@ -51,16 +51,19 @@ class Renderer:
     def render(self, row: Text | Conversation | Question) -> Rendered:
         if isinstance(row, Text):
             return self._bare("", row.text)
-        asked_bare = self._settings.template is None and not self._settings.system
         if isinstance(row, Question):
             context, reply = row.pair()
-            if asked_bare or row.suffix is not None:
+            if not (self._settings.template or self._settings.system) or row.suffix is not None:
                 return self._bare(context, reply)
             turns = [{"role": "user", "content": context}, {"role": "assistant", "content": reply.lstrip()}]
             return self._chat(Conversation(messages=turns))
-        if row.passage or (asked_bare and not self._tokenizer.chat_template and _is_simple(row)):
+        if self.joins_bare(row):
             return self._bare(row.messages[0]["content"] + row.joiner, row.messages[1]["content"])
         return self._chat(row)
+
+    def joins_bare(self, row: Conversation) -> bool:
+        untemplated = not (self._settings.template or self._settings.system or self._tokenizer.chat_template)
+        return row.passage or (untemplated and _is_simple(row))
 
     def _bare(self, context: str, target: str) -> Rendered:
         text = context + target
@@ -76,6 +79,9 @@ class Renderer:
         apply = partial(self._apply, row.tools)
         text = apply(turns)
         spans, lost = locate(turns, text, apply, self._ending, self._header)
+        if self._keeps_space:
+            said = (turn["content"] for turn in turns if is_target(turn))
+            spans = [_with_space(text, *pair) for pair in zip(spans, said, strict=True)]
         if row.tools and text == self._apply(None, turns):
             lost.add("tool definitions")
         ends = [found for _, end in spans if self._settings.eos and (found := self._closer(text, end))]
@@ -94,6 +100,13 @@ class Renderer:
         if found := self._ending.match(text, end):
             return found.span()
         return (end, end + len(self._footer)) if self._footer and text.startswith(self._footer, end) else None
+
+    @cached_property
+    def _keeps_space(self) -> bool:
+        with suppress(Unusable):
+            turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\n\t\ufdd0"}]
+            return "\n\t\ufdd0" in self._apply(None, turns)
+        return False
 
     @cached_property
     def _footer(self) -> str:
@@ -126,6 +139,12 @@ class Renderer:
 @lru_cache(maxsize=8)
 def _undated(source: str) -> str:
     return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(_TODAY.strftime(call[2])), source)
+
+
+def _with_space(text: str, span: Span, reply: str) -> Span:
+    """A reply's span with the space that opens it, such as an indent."""
+    (start, end), space = span, len(reply) - len(reply.lstrip())
+    return (start - space, end) if space <= start and text.startswith(reply.rstrip(), start - space) else span
 
 
 def _is_simple(row: Conversation) -> bool:

@@ -16,6 +16,7 @@ import requests
 from rowsift._wire import is_local
 from rowsift.errors import InputError, PreconditionError, UnavailableError
 from rowsift_services.runtime.settings import Setting
+from rowsift_services.runtime.store import digest_of
 
 _RETRIES, _LONGEST_WAIT = 4, 120
 # To connect, and for a model that reasons at length to answer.
@@ -28,6 +29,8 @@ class Address:
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise PreconditionError(f"{noun} is not a URL. Set it like http://127.0.0.1:8000/v1.")
         self.url = url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")
+        if (key := (key or "").strip()) and not (key.isascii() and key.isprintable()):
+            raise PreconditionError(f"The key that goes with {noun} is not plain text. Set it again, without quotes.")
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         # A proxy has no way to this machine's loopback.
         self.takes_proxy = not is_local(f"{parts.hostname}:0")
@@ -99,6 +102,8 @@ class Endpoint:
         # A server's default model changes, and stored results would then be mixed with new ones.
         if not self.model:
             raise PreconditionError(f"{self.noun} has no model. Set {self.prefix}_MODEL where the services run.")
+        # Two servers may give one name to different weights.
+        self.identity = f"{self.model} {digest_of(self._address.url.encode())[:16]}"
         rate = Setting(f"{self.prefix}_RPM", 0)
         self._gate, self._gap = _gates[self.prefix], 60 / rate() if os.environ.get(rate.name) else 0
 

@@ -1,5 +1,6 @@
 """Orders rows by score, and turns a budget into a number of rows."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -59,14 +60,19 @@ def capped(
     order: NDArray[np.int64], groups: Sequence[str | None], sizes: NDArray[np.int64], budget: int, amount: str
 ) -> NDArray[np.int64]:
     """The order, without each row that would take its group past its share of the budget."""
-    cap, taken, kept = int(parse_share(amount) * budget), Counter[str | None](), []
-    for row in order.tolist():
-        if taken[groups[row]] + sizes[row] <= cap:
-            taken[groups[row]] += int(sizes[row])
-            kept.append(row)
-    if taken.total() < budget <= sizes[order].sum():
+    share, count = parse_share(amount) * budget, len({groups[row] for row in order})
+    # An even split may not come out whole, and rows of many tokens never fill a share exactly.
+    for cap in (math.floor(share), math.ceil(share)):
+        taken, kept = Counter[str | None](), []
+        for row in order.tolist():
+            if taken[groups[row]] + sizes[row] <= cap:
+                taken[groups[row]] += int(sizes[row])
+                kept.append(row)
+        if taken.total() >= budget:
+            break
+    if not kept or taken.total() + count * (np.median(sizes[order]) - 1) < budget <= sizes[order].sum():
         raise InputError(
-            f"At --max-share {amount}, the pool's {len({groups[row] for row in order}):,} groups fill only "
+            f"At --max-share {amount}, the pool's {count:,} groups fill only "
             f"{taken.total():,} of the {budget:,} that you keep. Raise the share, or keep less."
         )
     return np.array(kept, dtype=np.int64)

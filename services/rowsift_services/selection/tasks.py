@@ -78,8 +78,10 @@ class Select(TokenizingTask[SelectSpec]):
         if not len(order):
             raise InputError("No row of the pool is both usable and scored. Check the scores, and inspect the pool.")
         if spec.keep_tokens:
+            # This refuses a budget that the pool cannot meet, whatever its groups.
+            ranking.count_within(spec.keep_tokens, lengths[order].tolist())
             order = self._capped(pool, order, lengths, spec.keep_tokens)
-            count = ranking.count_within(spec.keep_tokens, lengths[order].tolist())
+            count = ranking.count_within(min(spec.keep_tokens, lengths[order].sum()), lengths[order].tolist())
             summary["tokens"] = int(lengths[order[:count]].sum())
         else:
             flag, amount = ("--keep", spec.keep) if spec.keep else ("--drop", spec.drop or "")

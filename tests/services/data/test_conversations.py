@@ -67,6 +67,12 @@ def test_tool_use_reads_the_same_in_each_layout(record):
     assert (row(record).messages, row(record).tools) == (AGENT, [{"type": "function", "function": TOOL}])
 
 
+def test_a_tools_result_keeps_all_its_fields():
+    found = [{"title": "T", "text": "one"}]
+    turns = [*AGENT[:3], {"role": "tool", "content": found}, AGENT[4]]
+    assert json.loads(row({"messages": turns}).messages[3]["content"]) == found
+
+
 @pytest.mark.parametrize("name", ["reasoning_content", "reasoning", "thinking"])
 def test_reasoning_has_one_name(name):
     found = row({"messages": [user("Hi"), reply("Yes", **{name: "Hm"})]})

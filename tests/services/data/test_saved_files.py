@@ -44,6 +44,10 @@ def table(rows, separator=",", end="\n"):
     return text.getvalue().replace("\n", end).encode()
 
 
+def quoted(cell):
+    return str(cell) if str(cell).isidentifier() else '"' + str(cell).replace('"', '""') + '"'
+
+
 def workbook(rows, change=lambda book: None):
     book, file = openpyxl.Workbook(), io.BytesIO()
     for row in rows:
@@ -79,6 +83,7 @@ WAYS = {
     "commas.tsv": lambda rows: table(cells(rows)),
     "UPPER.CSV": lambda rows: table(cells(renamed(rows, str.upper))),
     "spaces.csv": lambda rows: table(cells(renamed(rows, lambda name: f" {name.replace('_', ' ').title()} "))),
+    "typed.csv": lambda rows: "\n".join(", ".join(map(quoted, row)) for row in cells(rows)).encode(),
     "title.csv": lambda rows: b"Our rows\n\n" + table(cells(rows)),
     "spread.csv": lambda rows: table(spread_out(cells(rows))),
     "spread.tsv": lambda rows: table(spread_out(cells(rows)), "\t", "\r\n"),
@@ -155,6 +160,34 @@ def test_labels_that_may_count_from_either_end_are_remarked_on_or_refused(tmp_pa
     assert (first.label, last.label, "none of the 3 choices" in stray) == (0, 2, True)
 
 
+def test_numbers_as_choices_and_fewer_choices_than_columns(tmp_path):
+    records = [{"question": "Sum?", "choices": [2, 4, 6, 8], "answer": one} for one in (2, 8)]
+    assert [row.label for row in read(tmp_path, "a.jsonl", lines(records))[0]] == [0, 3]
+    assert [row.label for row in read(tmp_path, "a.jsonl", sums("2.0", "12", "12"))[0]] == [1, 2, 2]
+    assert "none of the 3 choices" in read(tmp_path, "a.jsonl", sums("1", "12", "12"))[0][0]
+    short, gapped = read(tmp_path, "a.csv", b"question,A,B,C,D,answer\nSo?,yes,no,,,B\nSo?,a,b,,d,D\n")[0]
+    assert (short.choices, short.label, gapped) == (["yes", "no"], 1, "one of its choices is empty")
+
+
+def test_a_row_of_values_is_not_taken_for_the_header(tmp_path):
+    rows, *_ = read(tmp_path, "a.csv", b"Mouse?,a,b,c,d,B\nKeyboard?,input,output,storage,none,A\n")
+    assert [row.label for row in rows] == [1, 0]
+
+
+def test_a_column_that_the_layout_leaves_out_is_named(tmp_path):
+    record = {"system_prompt": "Hush", "prompt": "a", "response": "b", "input": "more", "instruction": "a"}
+    (row,), notices, _ = read(tmp_path, "a.jsonl", lines([record]))
+    assert row.text == "Hush\na\nb"
+    assert notices == ["1 of 1 rows have a column 'input' that their layout, prompt/completion, does not read."]
+
+
+def test_parquet_lends_a_tool_call_no_other_calls_arguments(tmp_path):
+    calls = [{"name": "f", "arguments": one} for one in ({"city": "Oslo"}, {"a": "1"})]
+    records = [{"messages": [TURNS[0], {"role": "assistant", "tool_calls": [call]}]} for call in calls]
+    rows, *_ = read(tmp_path, "a.parquet", pd.DataFrame(records).to_parquet())
+    assert [row.messages[1]["tool_calls"][0]["function"] for row in rows] == calls
+
+
 def test_a_workbooks_cells_are_read_as_they_were_typed(tmp_path):
     def dress(book):
         book.active["B2"].number_format = "0%"
@@ -183,6 +216,9 @@ TEXTS = cells(SAMPLES["text"])
         ("a.csv", b"prompt,completion\na\n", "line 2 has 1 cells"),
         ("a.csv", b"Rows\nq;a\nx;y\n", "Its columns are 'q', 'a'"),
         ("a.csv", b"id,body\n1,text\n2,more\n", "Its columns are 'id', 'body'"),
+        ("a.csv", b",type,content\n0,text,Hello\n1,code,x\n", "Its columns are '', 'type', 'content'"),
+        ("a.csv", b"question,A),B),answer\nSo?,x,y,A\n", r"--column choices=a\),b\)"),
+        ("a.jsonl", b'{"question": "So?", "picks": ["x", "y"], "answer": "A"}', "--column choices=picks`"),
         ("a.xls", b"\xd0\xcf\x11\xe0", r"Save it as one of.*\.xlsx"),
         ("a.xlsx", b"text\na\n", "not a workbook"),
         ("a.xlsx", workbook([["text"], ["=1+1"]]), "cell A2 holds a formula that was never calculated"),
@@ -200,7 +236,9 @@ def test_one_of_two_like_columns_can_be_chosen(tmp_path):
 
 
 def test_a_title_may_have_several_cells_and_joined_files_their_headers(tmp_path):
-    rows, *_ = read(tmp_path, "a.csv", b"Exported,today\nprompt,completion\na,b\nprompt,completion\nc,d,,\n")
+    rows, *_ = read(
+        tmp_path, "a.csv", b"Exported,today\nprompt,completion\na,b\n\xef\xbb\xbfprompt,completion\nc,d,,\n"
+    )
     assert [row.text for row in rows] == ["a\nb", "c\nd"]
 
 

@@ -10,6 +10,7 @@ import rowsift
 from rowsift.errors import InputError, RowsiftError
 from rowsift_services.evaluation import grading, statistics
 from tests import support
+from tests.services.evaluation.test_hosted import number, said
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,9 @@ from tests import support
             for text in ("A", "The answer is A because so", "Answer: A a dog", "The answer is a dog.", "A dog")
         ),
         *((text, None) for text in ("", "D", "A or B", "Answer: B or C", "Answer: A, B", "A cat is not", "Be it so")),
+        *((text, "C") for text in ("The answer is A. No, the answer is C.", "My answer is based on it. Answer: C")),
+        *((text, "C") for text in ("Answer: C\n\nThe other option is A.", "The best choice is C")),
+        ("A. Dogs are not.\nB. Nor is green.\nSo it must be the last", None),
         *((text, None) for text in ("The answer is a colour.", "I cannot say", "2", "Answer: X", "B is wrong")),
     ],
 )
@@ -41,7 +45,7 @@ def test_the_letter_in_a_reply(text, letter):
         ("exact", {"ignore_case": True}, "Oslo", {"OSLO": 1, "Oslo.": 0}),
         ("exact", {"pattern": r"<a>(.*?)</a>"}, "Oslo", {"<a>Rome</a> <a>Oslo</a>": 1, "<a>x</a>": 0, "Oslo": None}),
         ("number", {}, "$1,200", {"3 gives 1200.0.": 1, "1.2e3": 1, "1,200": 1, "-1200": 0, "1,2": 0, "many": None}),
-        ("number", {"tolerance": 0.1}, "-0.3", {"\u22120.2": 1, "-.41": 0, "5-0.3": 0}),
+        ("number", {"tolerance": 0.1}, "-0.3", {"\u22120.2": 1, "-$0.3": 1, "-.41": 0, "5-0.3": 0}),
         ("regex", {}, r"^\d{3}-\w+", {"123-a b": 1, "x 123-a": 0}),
     ],
 )
@@ -84,6 +88,16 @@ def test_the_manuals_own_grader_runs_and_is_recomputed_when_edited(tmp_path):
             marks(code.replace("return ", "return 1 / 0 + "))
         with pytest.raises(InputError, match="number from 0 to 1"):
             marks(code.replace("return ", "return 2 + "))
+
+
+def test_a_chat_model_is_held_to_its_last_answer_and_a_regrade_changes_nothing(client, hosted):
+    texts = ["What the answer is. The answer is:\nSt. Louis.", "The answer is Rome. No, the answer is St. Louis"]
+    replies = [*((text, "stop") for text in texts), ("St. Louis", "length"), ("St. Louis", "content_filter")]
+    hosted.answer = lambda body: said(*replies[number(body)])
+    rows = [{"question": f"City {n}?", "answer": "St. Louis"} for n in range(4)]
+    marks = client.eval(rows, "endpoint:hosted").records()
+    again = client.eval(rows, predictions=marks, columns={"prediction": "output"}).records()
+    assert [one["answer"] for one in marks] == [one["answer"] for one in again] == ["St. Louis"] * 2 + [None] * 2
 
 
 def test_a_reply_is_generated_from_all_that_comes_before_it(client, model):

@@ -62,7 +62,7 @@ def test_no_answer_is_counted_apart_from_a_wrong_one(client, hosted):
     result = client.eval(items("Kinds", len(replies)), MODEL, system="Be brief")
     assert [one["answer"] for one in result.records()] == [answer for _, answer in replies]
     summary = result.summary
-    assert [summary[key] for key in ("right", "wrong", "unparsed", "cut_off")] == [4, 1, 6, 2]
+    assert [summary[key] for key in ("right", "wrong", "unparsed", "cut_off")] == [4, 1, 6, 3]
     assert (summary["metrics"]["acc"], summary["metrics"]["acc_answered"]) == pytest.approx((4 / 11, 4 / 5))
 
     body = min(hosted.seen, key=number)
@@ -120,6 +120,19 @@ def test_requests_keep_to_the_rate_that_is_set(hosted, monkeypatch):
     for _ in range(4):
         Endpoint("slow").post("chat/completions", {}, lambda: None)
     assert time.monotonic() - started >= 0.3
+
+
+def test_a_key_and_an_address_are_checked(hosted, monkeypatch):
+    for name, value in {"URL": hosted.url, "MODEL": "m", "KEY": "secret\r"}.items():
+        monkeypatch.setenv(f"ROWSIFT_ENDPOINT_OWN_{name}", value)
+    hosted.answer, first = lambda _: said("B"), Endpoint("own")
+    first.post("chat/completions", {}, lambda: None)
+    assert hosted.seen[-1]["key"] == "Bearer secret"
+    monkeypatch.setenv("ROWSIFT_ENDPOINT_OWN_URL", f"{hosted.url}/other")
+    assert Endpoint("own").identity != first.identity
+    monkeypatch.setenv("ROWSIFT_ENDPOINT_OWN_KEY", "\u201csecret\u201d")
+    with pytest.raises(PreconditionError, match="not plain text"):
+        Endpoint("own")
 
 
 def test_free_answers_and_variants(client, hosted):

@@ -170,6 +170,11 @@ def test_a_test_item_is_given_what_the_template_puts_before_its_answer():
     assert (found.text[:start].endswith("</think>\n\n"), found.text[start:end]) == (True, "b")
 
 
+@pytest.mark.parametrize(("name", "target"), [("smollm2", "\n    pass<|im_end|>"), ("llama3_1", "pass<|eot_id|>")])
+def test_an_indent_is_a_target_where_the_template_keeps_it(name, target):
+    assert re.findall("⟦(.*?)⟧", shown(name, {"messages": turns("a", "\n    pass")}), re.DOTALL) == [target]
+
+
 def test_words_that_end_a_turn_are_targets_too():
     assert re.findall("⟦(.*?)⟧", shown("laguna", REPEATED), re.DOTALL) == ["no\n</assistant>"] * 2
 
