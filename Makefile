@@ -70,6 +70,7 @@ benchmark: install
 	$(BIN)/python -m benchmarks.tracing
 	$(BIN)/python -m benchmarks.curation mixed
 	$(BIN)/python -m benchmarks.curation unrelated
+	$(BIN)/python -m benchmarks.dry_run
 
 # This trains SAGE's models first, which takes hours on a CPU. The store keeps them for the next run.
 benchmark-variants: install

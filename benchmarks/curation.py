@@ -40,6 +40,21 @@ def _from(source: str, rows: Rows) -> Rows:
     return [{**row, "source": source} for row in rows]
 
 
+def write(folder: Path, files: dict[str, Rows]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, rows in files.items():
+        (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+
+
+def prepare(folder: Path, pool: Rows) -> list[str]:
+    """Writes the files, and returns the arguments that curate them."""
+    random.Random(0).shuffle(pool)
+    passages = data.lambada()
+    write(folder, {"pool": pool, "references": passages[:16], "lambada": passages[700:1500]})
+    command = "curate pool.jsonl --reference references.jsonl --benchmark lambada.jsonl --keep 150 -o curated"
+    return [*command.split(), "--model", data.MODEL]
+
+
 def main() -> None:
     pools = {"mixed": mixed_pool, "unrelated": unrelated_pool}
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `rowsift curate`.")
@@ -47,17 +62,12 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="default: out/POOL")
     arguments, flags = parser.parse_known_args()
     folder = arguments.folder or Path("out", arguments.pool)
-    folder.mkdir(parents=True, exist_ok=True)
-    pool, passages = pools[arguments.pool](), data.lambada()
-    random.Random(0).shuffle(pool)
-    for name, rows in {"pool": pool, "references": passages[:16], "lambada": passages[700:1500]}.items():
-        (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-    command = "rowsift curate pool.jsonl --reference references.jsonl --benchmark lambada.jsonl --keep 150 -o curated"
+    command = prepare(folder, pools[arguments.pool]())
     started = time.monotonic()
     # An empty store, so that the time is that of the whole work.
     with tempfile.TemporaryDirectory() as store:
         subprocess.run(
-            [sys.executable, "-m", *command.split(), "--model", data.MODEL, "--store", store, *_METHOD, *flags],
+            [sys.executable, "-m", "rowsift", *command, "--store", store, *_METHOD, *flags],
             cwd=folder,
             check=True,
         )
