@@ -109,15 +109,18 @@ def test_local_mode_on_the_same_store_repeats_it_without_work(curated):
 def test_verdicts_in_words(curated):
     """Other arms stand in for the chosen one, to reach the verdicts that it did not get."""
     _, summary, client, _ = curated
-    chosen, _, untrained, *draws = (
-        _findings.Arm(arm["name"], arm["role"], *(one and client.artifact(one) for one in arm["artifacts"].values()))
-        for arm in summary["arms"]
-    )
+
+    def restored(arm):
+        rows, model, result = (one and client.artifact(one) for one in arm["artifacts"].values())
+        return _findings.Arm(arm["name"], arm["role"], rows, model, [result])
+
+    chosen, _, untrained, *draws = map(restored, summary["arms"])
 
     def sentence(first, controls):
-        results = [first.result, untrained.result]
-        comparison = client._steps(None).compare(results, [arm.result for arm in controls], "acc")
-        return _findings.judge("x", first.rows, [first, untrained, *controls], comparison)["sentence"]
+        arms = [first, untrained, *controls]
+        results = [arm.results[0] for arm in arms]
+        comparison = client._steps(None).compare(results[:2], results[2:], "acc")
+        return _findings.judge("x", first.rows, [_findings.describe("y", arms, results, comparison)])["sentence"]
 
     assert sentence(draws[0], draws).startswith("There is no detectable difference between the 16 rows")
     assert "lost to random selection" in sentence(draws[0], [chosen, chosen])
@@ -140,7 +143,7 @@ def test_no_train_stops_at_the_rows_and_keeps_a_users_text_as_text(client, tmp_p
 
     kept = client.curate(POOL, references, ITEMS, train=False, keep="100%", keep_leaks=True, output=tmp_path)
     assert support.read_jsonl(tmp_path / "selected.jsonl") == POOL
-    assert "any gain may be memory" in kept["notices"][0]
+    assert any("any gain may be memory" in one for one in kept["notices"])
 
 
 @pytest.mark.parametrize(
@@ -151,8 +154,8 @@ def test_no_train_stops_at_the_rows_and_keeps_a_users_text_as_text(client, tmp_p
         ({"epochs": 0}, "epochs cannot be 0"),
         ({"method": "best"}, "no method 'best'"),
         ({"train": False, "model": None, "kep": 1}, "no setting 'kep'"),
-        ({"metric": "f1"}, "acc or acc_norm"),
-        ({"benchmark": [{"text": "No question here."}]}, "No test item can be marked"),
+        ({"metric": "f1"}, "acc, acc_norm or loss"),
+        ({"benchmark": [{"text": "No question here."}], "mode": "letter"}, "No test item can be marked"),
     ],
 )
 def test_mistakes_are_found_before_any_scoring(client, model, tmp_path, changes, message):
