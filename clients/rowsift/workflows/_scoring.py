@@ -78,8 +78,10 @@ class Scoring:
         if plan.checkpoints and not scores.spec["checkpoints"]:
             self._steps.notice(f"{method} does not use the model's checkpoints, so --checkpoint is ignored.")
         # Otherwise these flags also serve for training.
+        if plan.model_is_trained:
+            return
         if plan.then_trains:
-            if not (plan.model_is_trained or self._method.needs_model):
+            if not self._method.needs_model:
                 self._steps.notice(f"{method} needs no model, so --score-model is ignored.")
             return
         if plan.model is not None and not self._method.needs_model:
