@@ -161,15 +161,15 @@ class _Curation:
         self.selected = self._select(
             pool, scores=scores, temperature=plan.temperature, round_robin=plan.round_robin, seed=42 + self._seed
         )
-        choices = [(method, "chosen", self.selected, 0)] if plan.train else []
+        arms, tests = [], []
         if plan.train:
+            choices = [(method, "chosen", self.selected, 0)]
             if lexical := self._by_bm25(pool, references, scores):
                 choices.append(("bm25 control" if method == "bm25" else "bm25", "bm25", lexical, 0))
             choices += [(f"random {number}", "random", rows, number) for number, rows in enumerate(draws, start=1)]
-        arms = [self._arm(*choice) for choice in choices]
-        if plan.train:
+            arms = [self._arm(*choice) for choice in choices]
             arms.insert(-plan.draws, Arm("untrained", "untrained", None, None, untrained))
-        tests = [self._test(arms, number) for number in range(len(self._benchmarks) if arms else 0)]
+            tests = [self._test(arms, number) for number in range(len(self._benchmarks))]
         found = _findings.judge(method, self.selected, tests)
         for caution in _findings.cautions(found["arms"]):
             steps.notice(caution)

@@ -15,8 +15,8 @@ _REPLY = "Assistant:"
 
 
 def _conversation(fields: Fields, said: list[Turn], **settings: Any) -> Conversation:
-    if (system := fields.optional("system")).strip() and not any(turn["role"] == "system" for turn in said):
-        said = [{"role": "system", "content": system}, *said]
+    if (system := fields.optional("system")).strip():
+        said = turns.with_system(said, system)
     if not any(map(turns.is_target, said)):
         raise Unusable("it has no assistant turn to learn from")
     if str(fields.values.get("label", fields.values.get("kto_tag"))).lower() == "false":

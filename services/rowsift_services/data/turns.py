@@ -65,6 +65,13 @@ def tools(values: list[Any]) -> list[dict[str, Any]]:
     return [{"type": "function", "function": one} if "name" in one else one for one in values]
 
 
+def with_system(said: list[Turn], system: str | None) -> list[Turn]:
+    """A conversation's own system prompt stands."""
+    if system and not any(turn["role"] == "system" for turn in said):
+        return [{"role": "system", "content": system}, *said]
+    return said
+
+
 def as_context(said: list[Turn]) -> list[Turn]:
     return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in said]
 

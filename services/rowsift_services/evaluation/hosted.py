@@ -9,6 +9,7 @@ from typing import Any
 from rowsift.errors import PreconditionError
 from rowsift_services.data.rows import Conversation, Question, Row, Unusable
 from rowsift_services.data.tables import Entry
+from rowsift_services.data.turns import with_system
 from rowsift_services.evaluation.items import Item
 from rowsift_services.evaluation.marking import Marking
 from rowsift_services.runtime.endpoints import Endpoint, Refusal
@@ -37,10 +38,11 @@ class AskEndpoint(Marking):
                     item |= {"mode": mode, "shots": shots}
             except Unusable as error:
                 item["skipped"] = str(error)
-        for (item, _), reply in zip(asked, self._ask_all([messages for _, messages in asked]), strict=True):
+        replies = self._ask_all([messages for _, messages in asked])
+        for (item, _), reply in zip(asked, replies, strict=True):
             item |= {"output": reply["text"], "cut_off": reply["cut_off"]}
-            for remark in reply["remarks"]:
-                self.job.add_notice(f"{self._endpoint.noun} {remark}.")
+        for remark in {remark for reply in replies for remark in reply["remarks"]}:
+            self.job.add_notice(f"{self._endpoint.noun} {remark}.")
         return marked
 
     def about(self) -> dict[str, Any]:
@@ -70,9 +72,7 @@ class AskEndpoint(Marking):
             if row.passage or len(row.messages) < 2:
                 raise Unusable("it is a text to continue, and a chat endpoint only replies")
             turns = [{"role": turn["role"], "content": turn["content"]} for turn in row.messages[:-1]]
-        if (system := self.spec.encoding.system) and not any(turn["role"] == "system" for turn in turns):
-            return [{"role": "system", "content": system}, *turns]
-        return turns
+        return with_system(turns, self.spec.encoding.system)
 
     def _ask_all(self, conversations: list[list[dict[str, str]]]) -> list[dict[str, Any]]:
         stopped, salt = threading.Event(), self.job.request()["salt"]

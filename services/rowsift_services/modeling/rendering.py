@@ -12,7 +12,7 @@ from jinja2 import TemplateSyntaxError
 
 from rowsift.errors import InputError
 from rowsift_services.data.rows import Conversation, Question, Text, Unusable
-from rowsift_services.data.turns import Turn, is_target
+from rowsift_services.data.turns import Turn, is_target, with_system
 from rowsift_services.modeling.settings import TEMPLATES, Encoding
 from rowsift_services.modeling.spans import Span, locate
 
@@ -73,9 +73,7 @@ class Renderer:
         return Rendered(whole, [(len(context), len(text))], [(len(text), len(whole))])
 
     def _chat(self, row: Conversation) -> Rendered:
-        turns = row.messages
-        if self._settings.system and not any(turn["role"] == "system" for turn in turns):
-            turns = [{"role": "system", "content": self._settings.system}, *turns]
+        turns = with_system(row.messages, self._settings.system)
         apply = partial(self._apply, row.tools)
         text = apply(turns)
         spans, lost = locate(turns, text, apply, self._ending, self._header)
