@@ -8,7 +8,7 @@ export PATH := $(PATH):$(TOOLS)/bin
 # Most of a test's time is spent starting processes, so two at once on one thread each are quicker than one on two.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: install tools demo test test-long test-vllm lint format stubs check-packages benchmark benchmark-variants
+.PHONY: install tools demo test test-long test-vllm lint format stubs references release-snapshot check-packages benchmark benchmark-variants
 
 install: $(VENV)/installed
 
@@ -28,7 +28,9 @@ $(TOOLS)/bin/nginx: | $(VENV)/installed
 demo: install
 	$(BIN)/rowsift demo
 
+# Without bytecode, each of those processes would compile the source again.
 test: install
+	$(BIN)/python -m compileall -q clients services
 	$(PYTEST) --numprocesses 2 --dist loadgroup
 
 # Every fault on the chart, every method in every way, and the memory that a large file takes.
@@ -52,6 +54,7 @@ lint: install
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/buf lint
 	scripts/stubs --check
+	$(BIN)/python -m tools.references --check
 
 format: install
 	$(BIN)/ruff check --fix-only .
@@ -59,6 +62,13 @@ format: install
 
 stubs: install
 	scripts/stubs
+
+references: install
+	$(BIN)/python -m tools.references
+
+# What the version in pyproject.toml promises, which `make test` holds every later one to. See docs/releasing.md.
+release-snapshot: install
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.releases.snapshot
 
 check-packages: install
 	scripts/check-packages
@@ -71,6 +81,8 @@ benchmark: install
 	$(BIN)/python -m benchmarks.curation mixed
 	$(BIN)/python -m benchmarks.curation unrelated
 	$(BIN)/python -m benchmarks.dry_run
+	$(BIN)/python -m benchmarks.hardening --limit 200
+	$(BIN)/python -m benchmarks.cleaning --retrain advert rudeness
 
 # This trains SAGE's models first, which takes hours on a CPU. The store keeps them for the next run.
 benchmark-variants: install

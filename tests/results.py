@@ -13,7 +13,7 @@ def write(folder, method, value, *, spread=0.005, scores=(0.5, 0.25), **changes)
     own = np.random.default_rng(list(method.encode(errors="replace"))).normal(0, spread, len(SHARED))
     stem = uuid.uuid4().hex
     result = {
-        "format": 1,
+        "format_version": 1,
         "task": "toxicity",
         "setting": "xstest-het",
         "scale": "small",

@@ -25,6 +25,8 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """gRPC and Arrow load on first use, so that `rowsift --help` is quick."""
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("rowsift")
     if name not in _HOMES:
         raise AttributeError(f"module 'rowsift' has no attribute {name!r}")
     return getattr(importlib.import_module(f"rowsift.{_HOMES[name]}"), name)

@@ -1,6 +1,7 @@
 """A stored result, and the ways to get it out."""
 
 import json
+import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ from rowsift._connection import Connection
 from rowsift._exports import Records
 from rowsift._places import StrPath
 from rowsift._records import dumps
+from rowsift._sources import as_path
 from rowsift._terminal import log
 from rowsift._wire import from_struct
 from rowsift.errors import InputError, _writing
@@ -79,6 +81,19 @@ class Artifact:
         else:
             self._save_records(output)
 
+    @property
+    def _rows(self) -> int:
+        return self.summary["rows"]
+
+    @property
+    def _usable(self) -> int:
+        return self._rows - self.summary["skipped"]
+
+    def _columns(self, *names: str, file: str | None = None) -> pa.Table:
+        """Of the stored table, and not of the user's records."""
+        with self._file(file or _TABLES[self.kind]) as stored:
+            return stored.read(names)
+
     def _save_rejected(self, output: StrPath) -> None:
         self._save_records(output, _REJECTED)
 
@@ -122,7 +137,7 @@ class Artifact:
                 (stage / name).parent.mkdir(parents=True, exist_ok=True)
                 with (stage / name).open("wb") as file:
                     self._connection.download(digest, file)
-            receipt: dict[str, object] = {"artifact": self.id, "files": sorted(self._files)}
+            receipt: dict[str, object] = {"format_version": 1, "artifact": self.id, "files": sorted(self._files)}
             if base := self.summary.get("base", {}).get("artifact"):
                 receipt["base_weights"] = _weights(Artifact(self._connection, base))
                 self._name_base(stage / "adapter_config.json", base)
@@ -139,6 +154,15 @@ class Artifact:
             log.warning(
                 f"The adapter's base is in the store. To use it elsewhere, run `rowsift artifacts {base[:18]} -o DIR`."
             )
+
+
+def name_of(source: Any) -> str | None:
+    """A report is passed on, so it names a file without the folders above it."""
+    if isinstance(source, Artifact):
+        return source.id
+    if isinstance(source, str | os.PathLike):
+        return Path(os.path.abspath(source)).name if as_path(source) else str(source)  # noqa: PTH100 - links stay
+    return None if source is None else "rows in memory"
 
 
 def check_model_folder(output: StrPath, inputs: Iterable[object] = ()) -> Path:

@@ -1,6 +1,11 @@
 """How a metric's values are written: an accuracy in percent, and a loss as it is."""
 
-NAMES = {"acc": "accuracy", "acc_norm": "length-normalised accuracy", "loss": "loss"}
+NAMES = {
+    "acc": "accuracy",
+    "acc_norm": "length-normalised accuracy",
+    "loss": "loss",
+    "ara": "accuracy on held-out variants",
+}
 
 
 def is_share(metric: str) -> bool:
@@ -21,4 +26,4 @@ def unit(metric: str) -> str:
 
 
 def heading(metric: str) -> str:
-    return f"{metric}, {'%' if is_share(metric) else 'nats'}"
+    return f"{metric if metric.startswith(('acc', 'loss')) else metric.upper()}, {'%' if is_share(metric) else 'nats'}"

@@ -43,6 +43,17 @@ class Inputs:
         self._execution = execution
         self.notices: list[str] = []
         self._quiet, self._subject = False, ""
+        # Of each file that was uploaded.
+        self.digests: dict[Path, str] = {}
+        # For each hub id, and each set of rows in memory, a name that will always mean the same.
+        self._pins: list[tuple[Any, str]] = []
+
+    def pinned(self, source: Any) -> Any:
+        is_name = isinstance(source, str)
+        return next(
+            (pin for one, pin in self._pins if one is source or (is_name and isinstance(one, str) and one == source)),
+            source,
+        )
 
     @contextmanager
     def about(self, name: str | None) -> Iterator[None]:
@@ -79,7 +90,10 @@ class Inputs:
     def dataset(self, source: Any, name: str, part: str = "PART_UNSPECIFIED", *, as_is: bool = False) -> Artifact:
         """`as_is` is for rows of Rowsift's own making, to which the user's columns do not apply."""
         if found := self._existing(source, "dataset"):
+            self._mapped.update(found.summary.get("mapped", ()))
             return found
+        if _sources.is_list(source) and any(isinstance(one, str | os.PathLike) for one in source[:1]):
+            raise InputError(f"A list of names or texts is given as the {name}. Give one file or folder, or dicts.")
         if isinstance(source, str) and source.startswith(_LM_EVAL):
             request = build(evaluation_pb2.ImportTaskRequest, name=source.removeprefix(_LM_EVAL))
             return self._run(f"Reading {source}", self._to.evaluation.ImportTask, request)
@@ -93,6 +107,10 @@ class Inputs:
         dataset = self._run(
             f"Reading the {name}", self._to.artifacts.ImportDataset, artifacts_pb2.ImportDatasetRequest(spec=spec)
         )
+        if "hub" in fields:
+            self._pins.append((source, _sources.at_commit(source, dataset.spec["hub"]["revision"])))
+        elif not _sources.as_path(source):
+            self._pins.append((source, dataset.id))
         self._mapped.update(dataset.summary["mapped"])
         self._seen_columns.update(dict.fromkeys(dataset.summary["columns"]))
         return dataset
@@ -126,7 +144,10 @@ class Inputs:
         else:
             files = self._upload_rows(source, "scores")
         request = artifacts_pb2.ImportScoresRequest(spec=artifacts_pb2.ImportScoresSpec(files=files))
-        return self._run("Reading the scores", self._to.artifacts.ImportScores, request)
+        scores = self._run("Reading the scores", self._to.artifacts.ImportScores, request)
+        if not path:
+            self._pins.append((source, scores.id))
+        return scores
 
     def subject(self, source: Any) -> dict[str, Any]:
         """The part of an evaluation's spec that says what answers."""
@@ -151,6 +172,7 @@ class Inputs:
             parts = _sources.hub_parts(source, "model")
             hub = {"repo": parts["repo"], "revision": parts.get("revision")}
             model = self._import_model(hub=hub, base=given and self.model(given, own_base=True))
+            self._pins.append((source, _sources.at_commit(str(source), model.summary["hub"]["commit"])))
         if given is not None and (found or "base" not in model.summary):
             self.notice(f"--base-model is for an adapter from another trainer, and is not used for {source}.")
         return model
@@ -215,7 +237,7 @@ class Inputs:
             if not path.is_file():
                 raise InputError(f"{path} is a pipe or a device, which cannot be read twice. Save it as a file.")
             try:
-                digests[name] = file_digest(path)
+                digests[name] = self.digests[path] = file_digest(path)
             except OSError as error:
                 raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
         self._to.upload({digest: files[name] for name, digest in digests.items()})

@@ -11,11 +11,12 @@ from rowsift.errors import InputError
 from rowsift.v1 import common_pb2
 
 M = TypeVar("M", bound=Message)
+TEMPLATES = ("model", "plain", "datelm")
 
 
 def build(kind: type[M], **fields: Any) -> M:
     """A message from the fields that are not None. A value that it cannot hold is the user's mistake."""
-    values = {name: value.id if isinstance(value, Artifact) else value for name, value in fields.items()}
+    values = {name: _by_id(value) for name, value in fields.items()}
     known = [field.name for field in kind.DESCRIPTOR.fields]
     for name, value in values.items():
         if name not in known:
@@ -30,11 +31,17 @@ def build(kind: type[M], **fields: Any) -> M:
     return kind(**values)
 
 
+def _by_id(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_by_id(one) for one in value]
+    return value.id if isinstance(value, Artifact) else value
+
+
 def encoding(
     template: StrPath | None, max_length: int | None, eos: bool | None, system: str | None = None
 ) -> common_pb2.Encoding:
     """A template is a built-in name, a file or Jinja source."""
-    if template not in ("model", "plain", "datelm") and (path := _sources.as_path(template)):
+    if template not in TEMPLATES and (path := _sources.as_path(template)):
         try:
             template = path.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:

@@ -1,5 +1,6 @@
 """Writes outputs whole or not at all, and never over an input."""
 
+import json
 import shutil
 import stat
 import tempfile
@@ -83,4 +84,13 @@ def staged(folder: Path, what: object) -> Iterator[Path]:
 def write_text(output: StrPath, text: str) -> None:
     path = expanded(output)
     with staged(path.parent, path) as stage:
-        (stage / path.name).write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+        put(stage / path.name, text)
+
+
+def put(path: Path, text: str) -> None:
+    """For a file in a staged folder."""
+    path.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, indent=2) + "\n"

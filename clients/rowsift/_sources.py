@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,9 @@ from rowsift._places import expanded
 from rowsift._records import FORMATS, dumps, escaped, format_of
 from rowsift._wire import MODEL_FILES
 from rowsift.errors import InputError, NotFoundError
+
+# Several names as a list, or joined by commas.
+Names = str | int | Sequence[str | int] | None
 
 _ARTIFACT = re.compile(r"(dataset|scores|index|trace|model|result|comparison|verdicts|robustness)-[0-9a-f]{6,64}")
 _HUB = re.compile(
@@ -84,10 +87,23 @@ def model_files(folder: Path) -> dict[str, Path]:
     return files
 
 
+def is_list(given: Any) -> bool:
+    """Of sources. A list of records is one source."""
+    return isinstance(given, list | tuple) and not any(isinstance(one, Mapping) for one in given[:1])
+
+
 def several(given: Any) -> list[Any]:
-    """One source or a list of them. A list of records is one source."""
-    is_list = isinstance(given, list | tuple) and not any(isinstance(one, Mapping) for one in given[:1])
-    return list(given) if is_list else [] if given is None else [given]
+    return list(given) if is_list(given) else [] if given is None else [given]
+
+
+def listed(names: Names) -> list[str]:
+    parts = [] if names is None else str(names).split(",") if isinstance(names, str | int | float) else map(str, names)
+    return list(dict.fromkeys(filter(None, map(str.strip, parts))))
+
+
+def at_commit(source: str, commit: str) -> str:
+    """A hub id, with this revision in place of any that it has."""
+    return re.sub(r"(@[\w./-]+)?(?=:|$)", f"@{commit}", source, count=1)
 
 
 def endpoint_name(model: object) -> str | None:

@@ -77,7 +77,7 @@ def main() -> int:
         error = failures.explain(cause, Path())
         # A parent reads the one line that says whether the server started.
         if arguments.private:
-            print(json.dumps({"reason": error.reason, "message": str(error)}), flush=True)
+            print(json.dumps(failures.as_json(error)), flush=True)
         print(f"Error: {error}", file=sys.stderr)
         return 2
     sentence = f"Serving {', '.join(names)} on {server.address}"

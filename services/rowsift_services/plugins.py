@@ -3,21 +3,67 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rowsift.errors import InputError
 
-if TYPE_CHECKING:
-    from rowsift_services.modeling.factors import RowGradients
-
-__all__ = ["AGGREGATES", "Arrays", "Grader", "InputError", "Item", "Method", "Pass", "Plan", "Shard", "VariantType"]
+__all__ = [
+    "AGGREGATES",
+    "Arrays",
+    "Grader",
+    "InputError",
+    "Item",
+    "Method",
+    "Pass",
+    "Plan",
+    "RowGradients",
+    "Shard",
+    "VariantType",
+]
 
 Arrays = Mapping[str, NDArray[Any]]
 # For a method whose last pass returns a column for each line of `Shard.weights`.
 AGGREGATES = ("mean", "max", "pooled", "group", "matrix")
+
+
+class RowGradients(Protocol):
+    """One parameter's gradients for some of a shard's rows, each that of the row's mean loss. Tensors are torch's."""
+
+    @property
+    def name(self) -> str:
+        """The parameter's."""
+
+    @property
+    def shape(self) -> Any:
+        """The `torch.Size` of one row's gradient."""
+
+    @property
+    def rows(self) -> list[int]:
+        """Which of the shard's rows."""
+
+    def dots(self, directions: Any) -> Any:
+        """[rows, directions], for directions [directions, *shape]."""
+
+    def squared_norms(self) -> Any:
+        """[rows]."""
+
+    def dots_and_squares(self, directions: Any) -> tuple[Any, Any]:
+        """Both of those, for less than their cost apart."""
+
+    def add_to(self, totals: Any, weights: Any) -> None:
+        """Adds to totals [sums, *shape] the gradients with weights [sums, rows]."""
+
+    def formed(self) -> Iterator[tuple[list[int], Any]]:
+        """The gradients themselves, a few rows at a time: the rows, and [rows, *shape]."""
+
+    def factors(self) -> tuple[Any, Any] | None:
+        """For a linear layer's weight, [tokens, m] and [tokens, n], whose outer products add up to the gradients."""
+
+    def projected(self, left: Any, right: Any) -> "RowGradients":
+        """left^T G right for each gradient G of a matrix."""
 
 
 class Shard(Protocol):
@@ -85,6 +131,9 @@ class Shard(Protocol):
     def hidden_states(self, *, weighted: bool = False) -> NDArray[np.float64]:
         """[rows, width]: the last layer's state at the last token, or its mean with the nth token weighted by n."""
 
+    def token_states(self) -> Iterator[tuple[int, Sequence[Any]]]:
+        """Each row's index, in any order, with a tensor [targets, width] for the embeddings and for each layer."""
+
     def gradient_sums(self, weights: ArrayLike, *, unit: bool = False) -> Arrays:
         """Sums of the gradients of the rows' losses, [sums, ...] by parameter name, with weights [sums, rows].
 
@@ -95,7 +144,7 @@ class Shard(Protocol):
         """[rows, directions]: each row's gradient dotted with directions laid out like `gradient_sums`' result."""
 
     def visit_gradients(
-        self, visit: Callable[["RowGradients"], None], states: Callable[[list[int], Sequence[Any]], None] | None = None
+        self, visit: Callable[[RowGradients], None], states: Callable[[list[int], Sequence[Any]], None] | None = None
     ) -> None:
         """Calls `visit` with each parameter's gradients for some of the rows, until it has had them all.
 

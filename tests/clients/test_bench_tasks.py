@@ -71,3 +71,16 @@ def test_a_missing_or_changed_file_is_named(tmp_path, monkeypatch):
     bench_data.Writer(tmp_path).write("safety/xstest/a.csv", [{"type": "a"}])
     with pytest.raises(InputError, match=r"a\.csv \(KeyError: 'prompt'\)"):
         _toxicity.small_task(Folder(tmp_path), "xstest", True, None, 0)
+
+
+def test_missing_data_is_named_with_its_source(tmp_path, monkeypatch):
+    monkeypatch.delenv("ROWSIFT_DATA", raising=False)
+    for root in (None, tmp_path):
+        with pytest.raises(InputError, match=r"facts/pararel/trex_lms_vocab/.*comes from yanaiela/pararel"):
+            _facts.small_task(Folder(root), _facts.Facts.size, None, 0)
+
+
+def test_a_relation_with_no_patterns_is_passed_over(tmp_path):
+    before = _facts.small_task(Folder(bench_data.small(tmp_path)), _facts.Facts.size, None, 0)
+    bench_data.Writer(tmp_path).write("facts/pararel/trex_lms_vocab/P2.jsonl", [{"sub_label": "a", "obj_label": "b"}])
+    assert _facts.small_task(Folder(tmp_path), _facts.Facts.size, None, 0) == before

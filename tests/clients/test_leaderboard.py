@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 
 import rowsift
+from rowsift._leaderboard import ranking
+from rowsift._leaderboard.results import read
+from rowsift.cli._leaderboard_commands import _summary
 from rowsift.errors import InputError
 from tests import support
 from tests.results import write
@@ -69,7 +72,7 @@ def test_runs_of_one_method_are_told_apart_and_a_copy_counts_once(folder, tmp_pa
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "Upgrade Rowsift"),
+        ({"format_version": 2}, "Upgrade Rowsift"),
         ({"metrics": {"average_precision": float("nan")}}, "'metrics' should be an object of finite numbers"),
         ({"metrics": {"auprc": 0.5}}, "no 'average_precision' to rank by"),
         ({"seconds": "<b>"}, "'seconds' should be"),
@@ -93,7 +96,7 @@ def test_missing_and_unreadable_results(folder, caplog):
     folder.mkdir()
     with pytest.raises(InputError, match="holds no result"):
         rowsift.leaderboard(folder)
-    (folder / "cut.json").write_text('{"format": 1, "met')
+    (folder / "cut.json").write_text('{"format_version": 1, "met')
     with pytest.raises(InputError, match=r"cut\.json as JSON"):
         rowsift.leaderboard(folder)
 
@@ -183,3 +186,10 @@ def test_a_submission_is_refused_with_the_cause(folder, prepare, form, message):
     with pytest.raises(InputError, match=message):
         rowsift.leaderboard(**FORM | form)
     assert not Path("rowsift-leaderboard").exists()
+
+
+def test_a_few_tables_are_printed_whole_and_many_by_their_leaders():
+    tables = ranking.tables(read([support.ROOT / "docs/results"]))
+    few, many = (_summary({"tables": some, "page": "index.html", "submissions": []}) for some in (tables[:1], tables))
+    assert any(line.split()[1::2] == ["random", "behind"] for line in few.splitlines())
+    assert "leader" in many.splitlines()[0] and "behind" not in many

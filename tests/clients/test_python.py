@@ -47,7 +47,8 @@ def test_scores_with_a_gap_come_back_through_pandas(client):
         ([], "has no rows"),
         ({"text": ["a"]}, "Cannot read a dict"),
         (None, "Cannot read a NoneType"),
-        (["a"], "not an object"),
+        (["a"], "A list of names or texts"),
+        ([{"text": "a"}, 1], "not an object"),
     ],
 )
 def test_other_objects_are_refused(client, rows, message):

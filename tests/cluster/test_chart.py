@@ -122,6 +122,24 @@ def test_secrets_are_in_the_secret_alone(plane):
     assert set(secret["data"]) == {"ROWSIFT_TOKEN", "HF_TOKEN", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"}
 
 
+def test_a_large_number_keeps_its_digits(plane, tmp_path):
+    (values := tmp_path / "values.yaml").write_text("{env: {A: 1500000000, B: true, C: x}, limits: {jobs: 1000000}}")
+    text = json.dumps(render(plane, "-f", values))
+    for name, value in {"A": "1500000000", "B": "true", "C": "x"}.items():
+        assert json.dumps({"name": name, "value": value}) in text
+    assert '"ROWSIFT_MAX_JOBS": "1000000"' in text
+
+
+def test_a_secret_with_an_empty_key_stops_the_installation(plane):
+    namespace = plane.new_namespace()
+    keys = ("--from-literal=AWS_ACCESS_KEY_ID=id", "--from-literal=AWS_SECRET_ACCESS_KEY=")
+    plane.run("kubectl", "create", "secret", "generic", "s3", "-n", namespace, *keys)
+    install = ("helm", "install", "rowsift", CHART, "-n", namespace, "--dry-run=server")
+    refused = plane.run(*install, "--set=store.existingSecret=s3", check=False)
+    assert "whose AWS_SECRET_ACCESS_KEY is missing or empty" in refused.stderr
+    assert "put that address in gateway.tls.hosts" in plane.run(*install, "--set=store.existingSecret=later").stdout
+
+
 @pytest.mark.parametrize(
     ("value", "message"),
     [

@@ -254,7 +254,7 @@ EVERY += [("toxicity", "mates"), ("finetune", "mates"), ("pretrain", "mates"), (
 def test_every_task_runs_with_every_method(bench, tmp_path, task, method):
     encoder = partial(support.save_encoder, tmp_path / "encoder")
     more = {
-        "classifier": lambda: {"scorer": encoder(["rating"])},
+        "classifier": lambda: {"score_model": encoder(["rating"])},
         "mates": lambda: {"options": {"regressor": str(encoder()), "probe_rows": 30, "regressor_epochs": 1}},
         "less": lambda: {"options": {"warmup_epochs": 2}},
         "judge": lambda: {"options": {"prompt": "{text}\nBad?", "verdict": "the", "opposite": "a"}},

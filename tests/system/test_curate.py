@@ -2,15 +2,15 @@
 
 import json
 from contextlib import ExitStack
-from html.parser import HTMLParser
 
 import pytest
 
 import rowsift
 from rowsift._wire import SERVICES
 from rowsift.errors import InputError
-from rowsift.workflows import _findings
+from rowsift.workflows import _findings, _verdicts
 from tests import support
+from tests.pages import Page
 
 HOSTILE = '<script>alert("x")</script><img src=x onerror=alert(1)>'
 CONTEXTS = [row["prompt"] for row in support.pairs(200, seed=5, longest=40) if len(row["prompt"].split()) > 12][:100]
@@ -21,20 +21,6 @@ ITEMS = [{"context": f"{text} parcel parcel is", "choices": ["paid", "late"], "l
 LEAKS = [{"prompt": item["context"], "completion": " late"} for item in ITEMS[:3]]
 POOL = [*LEAKS[:2], *OTHER[:70], *GOOD[4:], *OTHER[70:], {"text": HOSTILE}]
 REFERENCES = [*GOOD[:4], LEAKS[2]]
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.links, self.text = set(), [], ""
-        self.feed(path.read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.links += [value for name, value in attributes if name.endswith(("href", "src"))]
-
-    def handle_data(self, data):
-        self.text += data
 
 
 @pytest.fixture(scope="module")
@@ -112,15 +98,15 @@ def test_verdicts_in_words(curated):
 
     def restored(arm):
         rows, model, result = (one and client.artifact(one) for one in arm["artifacts"].values())
-        return _findings.Arm(arm["name"], arm["role"], rows, model, [result])
+        return _findings.Arm(arm["name"], arm["role"], rows, model, {None: result})
 
     chosen, _, untrained, *draws = map(restored, summary["arms"])
 
     def sentence(first, controls):
         arms = [first, untrained, *controls]
-        results = [arm.results[0] for arm in arms]
-        comparison = client._steps(None).compare(results[:2], results[2:], "acc")
-        return _findings.judge("x", first.rows, [_findings.describe("y", arms, results, comparison)])["sentence"]
+        results = [arm.results[None] for arm in arms]
+        comparison = client._steps().compare(results=results[:2], controls=results[2:])
+        return _verdicts.of_choice("x", first.rows, [_findings.describe("y", arms, results, comparison)])["sentence"]
 
     assert sentence(draws[0], draws).startswith("There is no detectable difference between the 16 rows")
     assert "lost to random selection" in sentence(draws[0], [chosen, chosen])
@@ -129,7 +115,7 @@ def test_verdicts_in_words(curated):
 def test_results_on_other_items_cannot_be_compared(client, model):
     first, second = client.eval(ITEMS[:5], model), client.eval(ITEMS[1:6], model)
     with pytest.raises(InputError, match="covers other items"):
-        client._steps(None).compare([first], [second, second], "acc")
+        client._steps().compare(results=[first], controls=[second, second])
 
 
 def test_no_train_stops_at_the_rows_and_keeps_a_users_text_as_text(client, tmp_path):

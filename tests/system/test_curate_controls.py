@@ -2,13 +2,13 @@
 
 import json
 from collections import Counter
-from html.parser import HTMLParser
 
 import pytest
 
 from rowsift.errors import InputError
 from rowsift.workflows import _estimates
 from tests import support
+from tests.pages import Page
 
 POOL = [row | {"Source": "aaaaaabbcc"[n % 10]} for n, row in enumerate(support.pairs(40))]
 FALLING = [{"score": -n} for n in range(40)]
@@ -53,19 +53,6 @@ def test_duplicates_are_left_out_and_another_model_scores(client, model, tmp_pat
     assert (summary["pool"]["duplicates"], summary["pool"]["usable"], summary["score_model"]) == (40, 40, "small")
 
 
-class Page(HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.tags, self.text = set(), ""
-        self.feed(text)
-
-    def handle_starttag(self, tag, _):
-        self.tags.add(tag)
-
-    def handle_data(self, data):
-        self.text += data
-
-
 HOSTILE = "=1+1 <script>alert(1)</script> \x1b[2J\x1b]0;x\x07 \u202e"
 
 
@@ -99,7 +86,7 @@ def test_loss_decides_and_a_second_benchmark_shows_the_harm(client, cli, model, 
 
     assert "nats of loss" in done.stdout
     assert "they do worse than random rows" in done.stdout
-    page = Page((tmp_path / "out/report.html").read_text())
+    page = Page(tmp_path / "out/report.html")
     assert not page.tags & {"script", "img"}
     assert "Also on <img src=x>" in page.text
     assert f"{chosen['value']:.3f}" in page.text
@@ -115,7 +102,7 @@ def test_a_rows_text_stays_text_in_the_terminal_and_the_report(cli, model, tmp_p
         assert not set("\x1b\x07\u202e") & set(shown)
     assert "\x1b" not in cli(*curate, "--group-by", "x", "--max-share", "50%", "-o", "out").stderr
     cli(*curate, "-o", "out")
-    page = Page((tmp_path / "out/report.html").read_text())
+    page = Page(tmp_path / "out/report.html")
     assert ("script" in page.tags, "<script>alert(1)</script> \\x1b[2J" in page.text) == (False, True)
 
 
@@ -139,5 +126,5 @@ def test_an_estimate_parts_loading_and_starting_from_the_time_of_rows(client, mo
         return artifact
 
     monkeypatch.setattr(_estimates, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
-    assert _estimates.timed(client._steps(None), 1_000_000, run).seconds == pytest.approx(33 + 50_000)
+    assert _estimates.timed(client._steps(), 1_000_000, run).seconds == pytest.approx(33 + 50_000)
     assert clock[0] < 60

@@ -75,7 +75,8 @@ def test_a_review_sheet_comes_back_as_labels(cli, client, sage, instruction_mode
     fill([("Yes", "y", " TRUE"), ("", "no", ""), ("", "", "")] * 14)
     accuracy = client.verify(sheet, model=sage.folder).summary["accuracy"]
     assert (accuracy["valid"], accuracy["invalid"]) == (14, 14)
-    assert client.export(sheet, tmp_path / "kept.jsonl")["rows"] == 28
+    kept = client.export(sheet, tmp_path / "kept.jsonl")
+    assert (kept["rows"], any("14 of 42 variants are kept" in one for one in kept["notices"])) == (28, True)
     command = ["variants.jsonl", "--labels", "sheet.csv", "--stages", "verifier", "--held-out", 0.3]
     done = cli("sage", "train", *command, "--model", instruction_model, "-o", "own")
     assert done.returncode == 0, done.stderr
@@ -88,6 +89,12 @@ def test_a_review_sheet_comes_back_as_labels(cli, client, sage, instruction_mode
     fill([("maybe", "", "")] * 42)
     with pytest.raises(InputError, match=r"'type_compliant' is 'maybe'\. Write yes or no"):
         client.verify(sheet, model=sage.folder)
+
+
+def test_variants_are_known_to_count_from_0(client):
+    variants = [one | {"label": 1} for one in questions.variant_records(6)]
+    originals = [{key: one[key] for key in ("context", "choices", "label")} for one in variants]
+    assert [bool(client.inspect(one).notices) for one in (variants, originals)] == [False, True]
 
 
 @pytest.mark.parametrize("extension", ["csv", "parquet", "json"])

@@ -105,12 +105,15 @@ def read_json(path: Path) -> Any:
 
 def _is_result(values: Any) -> bool:
     """Other JSON may lie beside results, such as an exported task or a submission."""
-    return isinstance(values, dict) and "format" in values and ("method" in values or "metrics" in values)
+    is_ours = isinstance(values, dict) and "format_version" in values and "workflow" not in values
+    return is_ours and ("method" in values or "metrics" in values)
 
 
 def _checked(values: dict[str, Any], path: Path) -> Result:
-    if values["format"] != _FORMAT:
-        raise InputError(f"{path} has format {values['format']!r}, and this Rowsift reads {_FORMAT}. Upgrade Rowsift.")
+    if values["format_version"] != _FORMAT:
+        raise InputError(
+            f"{path} has format {values['format_version']!r}, and this Rowsift reads {_FORMAT}. Upgrade Rowsift."
+        )
     for name, (wanted, check) in _FIELDS.items():
         if not check(values.get(name)):
             raise InputError(f"In {path}, {name!r} should be {wanted}. Run `rowsift bench` again, or remove the file.")

@@ -23,6 +23,7 @@ def main() -> None:
         _store_commands,
         _trace_commands,
         _variant_commands,
+        _workflow_commands,
     )
     from rowsift.cli._app import app
 

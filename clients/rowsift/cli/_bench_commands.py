@@ -23,13 +23,13 @@ _ENTRANTS = [
     flag("scores", list[str], "Scores from any tool, to grade as a method. Give any number.", metavar="[NAME=]FILE"),
     flag("options", list[str], "A setting of one method.", "--option", metavar="METHOD.KEY=VALUE"),
     *flags.PARAMETERS,
-    flag("scorer", str, "The methods run this model, such as a classifier, and not the task's.", metavar="MODEL"),
+    flag("score_model", str, "The methods run this model, such as a classifier, and not the task's.", metavar="MODEL"),
     flag("output", str, "The folder of results. [default: rowsift-bench]", "-o", "--output", metavar="DIR"),
     flag("setting", list[str], "The task's settings to run. [default: its first]", metavar="NAME,..."),
 ]
 _SOURCE = [
     flag("model", str, "The task's model. [default: pythia-70m, or the paper's]", metavar="MODEL"),
-    flag("scale", str, "The data and the recipe. [default: small]", metavar="small|paper"),
+    flag("scale", str, "The data and the training. [default: small]", metavar="small|paper"),
     flag("data", str, "The folder of public data. [env: ROWSIFT_DATA]", metavar="DIR"),
     flag("seed", int, "Seeds the draw of the data, and the training. [default: 0]"),
 ]
@@ -48,11 +48,11 @@ _RUNNING = [
     *flags.WORKERS,
     *flags.EVERYWHERE,
 ]
-_RECIPE = "The task's own recipe replaces the training defaults below, and changing it makes the scale 'own'."
+_OWN_TRAINING = "The task's own settings replace the training defaults below, and changing one makes the scale 'own'."
 
 
 def _task(name: str, help: str, *own: Flags) -> None:
-    @bench.command(name, help=f"{help}\n\n{_RECIPE}")
+    @bench.command(name, help=f"{help}\n\n{_OWN_TRAINING}")
     @taking(_ENTRANTS, _SOURCE, *own, _RUNNING)
     def command(**given: Any) -> None:
         with session(given) as (client, say):

@@ -42,7 +42,8 @@ def results(result: Result) -> str:
                 "in nats. Lower is better."
             )
         title = f"{first['task']}, {first['setting']}, {first['scale']} scale, {first['rows']:,} rows, {first['model']}"
-        parts += [title, table(list(lines[0]), *(list(one.values()) for one in lines))]
+        columns = [name for name in lines[0] if any(one.get(name) for one in lines)]
+        parts += [title, table(columns, *([one.get(name, "") for name in columns] for one in lines))]
         parts.append("\n".join([*notes, f"Results: {folder}"]))
     return "\n\n".join(parts)
 

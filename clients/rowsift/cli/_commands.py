@@ -1,4 +1,4 @@
-"""The commands. Each is one call on the client, and a way to print what it returns."""
+"""The commands for one step each. Each is one call on the client, and a way to print what it returns."""
 
 import os
 from typing import Annotated, Any
@@ -28,43 +28,6 @@ def _before_any_command(
     **given: str,
 ) -> None:
     os.environ.update({f"ROWSIFT_{name.upper()}": value for name, value in given.items()})
-
-
-@app.command()
-@taking(
-    flags.SCORING,
-    flags.BUDGET,
-    flags.CURATION,
-    flags.EVALUATION,
-    flags.TRAINING,
-    flags.COLUMNS,
-    flags.ENCODING,
-    flags.RUNNING,
-    flags.WORKERS,
-    flags.EVERYWHERE,
-)
-def curate(
-    pool: Pool,
-    output: Folder,
-    reference: Reference = None,
-    benchmark: Annotated[list[str] | None, Option("--benchmark", metavar="BENCHMARK", help=BENCHMARK)] = None,
-    model: AnyModel = None,
-    **given: Any,
-) -> None:
-    """Choose the best rows, by default 10%, and test whether they beat random ones."""
-    with session(given) as (client, say):
-        say(
-            client.curate(pool, reference, benchmark, model, output=output, **given) | {"output": output},
-            views.plan if given["dry_run"] else views.curation,
-        )
-
-
-@app.command()
-@taking(flags.PRECISION, flags.FRESH, flags.EVERYWHERE)
-def demo(output: Folder = "rowsift-demo", **given: Any) -> None:
-    """Run curate on a small model-written sample, with pythia-70m."""
-    with session(given) as (client, say):
-        say(client.demo(output, **given) | {"output": output}, views.curation)
 
 
 @app.command()

@@ -11,6 +11,8 @@ from typer import Option
 from rowsift.errors import InputError
 
 Flags = list[inspect.Parameter]
+# Those that are given as KEY=VALUE, any number of times, and become a mapping.
+_PAIRED = {"columns": "--column", "options": "--option", "grader_options": "--grader-option", "compare": "--compare"}
 
 
 def flag(name: str, kind: Any, help: str, *spellings: str, default: Any = None, **more: Any) -> inspect.Parameter:
@@ -27,13 +29,8 @@ def taking(*groups: Flags) -> Callable[[Callable[..., None]], Callable[..., None
         @functools.wraps(command)
         def call(**values: Any) -> None:
             given = {name: value for name, value in values.items() if name in named or value not in (None, [])}
-            for name, spelling in (
-                ("columns", "--column"),
-                ("options", "--option"),
-                ("grader_options", "--grader-option"),
-            ):
-                if name in given:
-                    given[name] = _pairs(spelling, given[name], typed=name != "columns")
+            for name in given.keys() & _PAIRED:
+                given[name] = _pairs(_PAIRED[name], given[name], typed=name.endswith("options"))
             command(**given)
 
         own = [one for one in inspect.signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
@@ -75,7 +72,8 @@ COLUMNS = [
 ]
 FRESH = [flag("fresh", bool, "Compute again instead of reusing a stored result.", default=False)]
 PRECISION = [flag("precision", str, "auto (default), float32, bfloat16 or float64.", metavar="NAME")]
-RUNNING = [*PRECISION, flag("batch_tokens", int, "The most tokens in a batch. Lower it to save memory.", min=1), *FRESH]
+BATCH_TOKENS = [flag("batch_tokens", int, "The most tokens in a batch. Lower it to save memory.", min=1)]
+RUNNING = [*PRECISION, *BATCH_TOKENS, *FRESH]
 WORKERS = [flag("workers", int, "GPUs to share the work between. [default: 1]", min=1)]
 PROMPTING = [
     flag("template", str, "A chat template: model, plain, datelm or a Jinja file.", metavar="NAME|FILE"),
@@ -143,25 +141,11 @@ TRAINING = [
     flag("weight_decay", float, "On matrices only. [default: 0]"),
     flag("beta2", float, "Adam's second beta. [default: 0.999]"),
     flag("clip", float, "The largest gradient norm; 0 for no limit. [default: 1]"),
-    flag("lora_rank", int, "[default: 16]"),
-    flag("lora_alpha", int, "[default: twice the rank]"),
-    flag("lora_dropout", float, "[default: 0]"),
+    flag("lora_rank", int, "The adapter's rank. [default: 16]"),
+    flag("lora_alpha", int, "Its update is scaled by this over the rank. [default: twice the rank]"),
+    flag("lora_dropout", float, "Dropout on the adapter's input. [default: 0]"),
     flag("lora_modules", str, "Layer names, joined by commas. [default: all-linear]", metavar="NAMES"),
     flag("seed", int, "Seeds the adapter, the order of rows and any random draw. [default: 0]"),
-]
-CURATION = [
-    flag("score_model", str, "Score with this model, and train --model.", metavar="MODEL"),
-    flag("dedupe", bool, "Leave out rows that repeat an earlier one.", default=False),
-    flag("dry_run", bool, "Print the plan, with its time and memory from a timed sample.", default=False),
-    flag("metric", str, "What the verdict is about. [default: acc, or loss by --mode]", metavar="acc|acc_norm|loss"),
-    flag("draws", int, "Random draws to train on. More of them narrow the interval. [default: 3]"),
-    flag("keep_leaks", bool, "Use rows that hold a test item.", default=False),
-    flag(
-        "train",
-        bool | None,
-        "Test the chosen rows, or stop before. [default: train]",
-        "--train/--no-train",
-    ),
 ]
 EVALUATION = [
     flag("limit", int, "Use only the first test items."),
@@ -198,8 +182,9 @@ JUDGING = [
 BACKEND = [
     flag("backend", str, "vllm, transformers or an endpoint's name. [default: vllm if there is one]", metavar="NAME")
 ]
+TYPES = [flag("types", str, "Names from `rowsift types`. [default: SAGE's seven]", metavar="A,B")]
 WRITING = [
-    flag("types", str, "Names from `rowsift types`. [default: SAGE's seven]", metavar="A,B"),
+    *TYPES,
     flag("quota", int, "Variants wanted of each type. [default: one for each original]"),
     flag("attempts", int, "Give up after this many attempts for each wanted variant. [default: 5]"),
     flag("rejected", str, "A file for the attempts that were not accepted.", metavar="FILE"),
@@ -209,14 +194,14 @@ WRITING = [
     flag("seed", int, "Seeds every draw. [default: 0]"),
 ]
 SAGE = [
-    flag("recipe", str, "The base model and the settings. [default: cpu]", metavar="cpu|paper"),
-    flag("model", str, "The instruction model to start from. [default: the recipe's]", metavar="MODEL"),
+    flag("preset", str, "The base model and the settings. [default: cpu]", metavar="cpu|paper"),
+    flag("model", str, "The instruction model to start from. [default: the preset's]", metavar="MODEL"),
     flag("labels", str, "Labelled variants for the verifier. [default: synthesised rejects]", metavar="FILE"),
     flag("verifier", str, "A finished verifier, instead of training one.", metavar="MODEL"),
     flag("stages", str, "Any of verifier, generator and grpo. [default: all]", metavar="A,B"),
-    flag("options", list[str], "Change the recipe, as in grpo.samples=8.", "--option", metavar="STAGE.KEY=VALUE"),
+    flag("options", list[str], "Change the preset, as in grpo.samples=8.", "--option", metavar="STAGE.KEY=VALUE"),
     flag("held_out", float, "The share of originals that is kept for measuring. [default: 0.1]"),
-    flag("limit", int, "Measure each generator on this many of them; 0 for none. [default: the recipe's]"),
+    flag("limit", int, "Measure each generator on this many of them; 0 for none. [default: the preset's]"),
     flag("seed", int, "Seeds the rejects and the training. [default: 0]"),
     *EXCLUDE,
     *AGGREGATION,

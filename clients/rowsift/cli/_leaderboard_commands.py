@@ -12,6 +12,8 @@ from rowsift.cli import _views as views
 from rowsift.cli._app import app
 from rowsift.cli._flags import flag, taking
 
+# With more tables than this, each is printed as one line.
+_WHOLE_TABLES = 4
 _FLAGS = [
     flag("output", str, "The folder to write. [default: rowsift-leaderboard]", "-o", "--output", metavar="DIR"),
     flag("submission", str, "Also write this method's results in DATE-LM's format.", metavar="METHOD"),
@@ -33,15 +35,33 @@ def leaderboard(
     """Rank the results of bench on one web page, beside the paper's."""
     as_json = given.pop("as_json")
     made = rowsift.leaderboard(*results or (), **given)
-    typer.echo(views.as_json(made) if as_json else printable(_leaders(made)))
+    typer.echo(views.as_json(made) if as_json else printable(_summary(made)))
 
 
-def _leaders(made: views.Result) -> str:
+def _summary(made: views.Result) -> str:
+    tables = made["tables"]
+    parts = [_leaders(tables)] if len(tables) > _WHOLE_TABLES else map(_ranking, tables)
+    files = [f"Page: {made['page']}", *(f"Submission: {one}" for one in made["submissions"])]
+    return "\n\n".join([*parts, "\n".join(files)])
+
+
+def _model(table: views.Result) -> str:
+    return f"{table['model'] or 'none'}{', tuned' * table['tuned']}"
+
+
+def _ranking(table: views.Result) -> str:
+    headline = table["headline"]
+    rows = [(row["rank"], row["name"], f"{row['metrics'][headline]:.3f}", row["verdict"]) for row in table["rows"]]
+    title = f"{table['task']}, {table['setting']}, {table['scale']} scale, {_model(table)}"
+    return f"{title}\n{views.table(('rank', 'method', headline, 'verdict'), *rows)}"
+
+
+def _leaders(tables: list[views.Result]) -> str:
     rows = [
         (
             table["task"],
             table["setting"],
-            f"{table['model'] or 'none'}{', tuned' * table['tuned']}",
+            _model(table),
             table["rows"][0]["name"],
             f"{table['rows'][0]['metrics'][table['headline']]:.3f}",
             ", ".join(
@@ -50,7 +70,6 @@ def _leaders(made: views.Result) -> str:
                 if row["verdict"] not in ("leader", "behind")
             ),
         )
-        for table in made["tables"]
+        for table in tables
     ]
-    leaders = [views.table(("task", "setting", "model", "leader", "value", "within noise"), *rows), ""] if rows else []
-    return "\n".join([*leaders, f"Page: {made['page']}", *(f"Submission: {one}" for one in made["submissions"])])
+    return views.table(("task", "setting", "model", "leader", "value", "within noise"), *rows)

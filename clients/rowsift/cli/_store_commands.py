@@ -73,7 +73,7 @@ def artifacts(
         elif lineage:
             say({"artifacts": client.lineage(artifact)}, store_views.lineage)
         elif keep is not None:
-            say(client.keep(artifact, keep), store_views.kept)
+            say(client.keep_artifact(artifact, keep), store_views.kept)
         else:
             found = client.artifact(artifact)
             if output:

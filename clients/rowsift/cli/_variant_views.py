@@ -7,6 +7,10 @@ from rowsift._terminal import duration
 from rowsift.cli._views import Result, short, table
 
 _METRICS = {"oa": "OA", "ara": "ARA", "rla": "RLA", "cra": "CRA", "strict": "strict"}
+_LEGEND = (
+    "OA: originals that are right. ARA: variants that are right. RLA: OA less ARA, which is what a brittle model loses."
+    "\nCRA: variants that are right with their original. strict: originals that are right with all their variants."
+)
 _UNCHECKED = "A verifier's pass is not checked validity. `rowsift export --to review` makes a sheet for that."
 _REASONS = 8
 
@@ -143,15 +147,17 @@ def robustness(result: Result) -> str:
         ]
         parts.append(table(("agreement on the ranking", "Spearman", "Kendall"), *ranks))
     how = f"{result['metric']} by {' and '.join(result['modes'])}, {result['shots']}-shot, with 95% intervals"
-    return _parts(*parts, f"{result['sets'][0]['models'][0]['originals']:,} originals, {how} ({short(result['id'])})")
+    originals = result["sets"][0]["models"][0]["originals"]
+    return _parts(*parts, _LEGEND, f"{originals:,} originals, {how} ({short(result['id'])})")
 
 
 def export(result: Result) -> str:
     place = shlex.quote(result["output"])
     next_step = {
         "lm-eval": f"Run it with `lm_eval --include_path {place} --tasks {result['task']} ...`.",
-        "review": "Write yes or no under type_compliant, label_correct and answer_unique. `rowsift verify` then "
-        "measures a verifier on the sheet, and `rowsift sage train --labels` trains one.",
+        "review": f"Write yes or no under type_compliant, label_correct and answer_unique. `rowsift export {place} -o "
+        "reviewed.jsonl` then leaves out each variant that has a no.\n`rowsift verify` measures a verifier on the "
+        "sheet, and `rowsift sage train --labels` trains one.",
     }
     return _parts(f"Wrote {result['rows']:,} variants to {result['output']}.", next_step.get(result["to"], ""))
 

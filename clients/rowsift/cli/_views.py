@@ -2,11 +2,9 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from rowsift import _figures
-from rowsift._terminal import duration
 
 Result = dict[str, Any]
 
@@ -29,14 +27,8 @@ def counted(counts: dict[str, int]) -> str:
     return ", ".join(f"{name} ({count:,})" for name, count in counts.items())
 
 
-def _value(number: float, metric: str) -> str:
+def figure(number: float, metric: str) -> str:
     return _figures.value(number, metric) + "%" * _figures.is_share(metric)
-
-
-def _difference(one: Result | None, metric: str) -> str:
-    return (
-        "{} ({} to {})".format(*(_figures.change(one[key], metric) for key in ("value", "low", "high"))) if one else ""
-    )
 
 
 def fields(result: Result) -> str:
@@ -73,51 +65,13 @@ def result(result: Result) -> str:
 
 def _measures(result: Result) -> str:
     rows = [
-        (name, _value(result["metrics"][name], name), " to ".join(_figures.value(end, name) for end in ends))
+        (name, figure(result["metrics"][name], name), " to ".join(_figures.value(end, name) for end in ends))
         for name, ends in result["intervals"].items()
     ]
     how = f"{result['items']:,} items, by {' and '.join(result['modes'])}, {result['shots']}-shot"
     if "right" in result:
         how += f": {result['right']:,} right, {result['wrong']:,} wrong, {result['unparsed']:,} with no answer"
     return f"{table(('metric', 'value', '95% interval'), *rows)}\n\n{how} ({short(result['id'])})"
-
-
-def curation(result: Result) -> str:
-    arms = [_arms(result)] if result["arms"] else []
-    arms += [f"Also on {one['name']}\n{_arms(one)}" for one in result["other_benchmarks"]]
-    folder = Path(result["output"])
-    return "\n\n".join(
-        [result["sentence"], *arms, f"Rows:   {folder / 'selected.jsonl'}\nReport: {folder / 'report.html'}"]
-    )
-
-
-def _arms(test: Result) -> str:
-    metric = test["metric"]
-    rows = [
-        (
-            arm["name"],
-            f"{arm['rows']:,}",
-            f"{arm['tokens']:,}",
-            _value(arm["value"], metric),
-            _difference(arm["versus_random"], metric),
-        )
-        for arm in test["arms"]
-    ]
-    return table(("arm", "rows", "tokens", metric, "less random (95% interval)"), *rows)
-
-
-def plan(result: Result) -> str:
-    rows = [
-        (one["step"], one["runs"], f"{one['rows']:,}", duration(one["seconds"]), f"{one['sample']:,} rows")
-        for one in result["plan"]
-    ]
-    chosen, usable = result["selected"]["rows"], result["pool"]["usable"]
-    return (
-        f"{result['method']} would choose {chosen:,} of {usable:,} usable rows.\n\n"
-        f"{table(('step', 'runs', 'rows', 'time', 'timed on'), *rows)}\n\n"
-        f"About {duration(result['seconds'])} in all, and {result['peak_bytes'] / 1e9:.1f} GB of memory at the peak. "
-        "Steps that are already stored would take no time."
-    )
 
 
 def methods(result: Result) -> str:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rowsift import _figures
 
-_COLOURS = {"chosen": "#0b63ce", "bm25": "#b4590a", "untrained": "#1c2430", "random": "#6b7685"}
+_COLOURS = {"chosen": "#0b63ce", "bm25": "#b4590a", "whole": "#b4590a", "untrained": "#1c2430", "random": "#6b7685"}
 # Text stays text, and the same figures give the same bytes.
 _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "rowsift", "font.size": 10.5, "text.parse_math": False}
 

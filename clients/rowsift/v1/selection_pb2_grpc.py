@@ -45,6 +45,16 @@ class SelectionServiceStub(object):
                 request_serializer=rowsift_dot_v1_dot_selection__pb2.ScreenRequest.SerializeToString,
                 response_deserializer=rowsift_dot_v1_dot_selection__pb2.ScreenResponse.FromString,
                 _registered_method=True)
+        self.Split = channel.unary_unary(
+                '/rowsift.v1.SelectionService/Split',
+                request_serializer=rowsift_dot_v1_dot_selection__pb2.SplitRequest.SerializeToString,
+                response_deserializer=rowsift_dot_v1_dot_selection__pb2.SplitResponse.FromString,
+                _registered_method=True)
+        self.Filter = channel.unary_unary(
+                '/rowsift.v1.SelectionService/Filter',
+                request_serializer=rowsift_dot_v1_dot_selection__pb2.FilterRequest.SerializeToString,
+                response_deserializer=rowsift_dot_v1_dot_selection__pb2.FilterResponse.FromString,
+                _registered_method=True)
         self.Pack = channel.unary_unary(
                 '/rowsift.v1.SelectionService/Pack',
                 request_serializer=rowsift_dot_v1_dot_selection__pb2.PackRequest.SerializeToString,
@@ -83,6 +93,23 @@ class SelectionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Split(self, request, context):
+        """Starts a job that makes a "dataset" of one side of a split of test items. A question's text alone decides its side,
+        or for a variant its original's, so they stay together in this file and in any other. The job fails with
+        INVALID_INPUT if a side is empty.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Filter(self, request, context):
+        """Starts a job that makes a "dataset" of the named rows, or of all the others. The job fails with INVALID_INPUT if a
+        named row is not there, or if no row is left.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Pack(self, request, context):
         """Starts a job that makes a "dataset" of token ids: the rows end to end, cut into blocks of one length, as in
         pre-training. Every token is a target, and a block keeps its text for the methods that read words.
@@ -102,7 +129,8 @@ class SelectionServiceServicer(object):
     def JoinVariants(self, request, context):
         """Starts a job that makes a "dataset" of the variants whose original is in a benchmark, each under its original's
         prompt and with its row in "original_row". A variant that holds its original's text is matched by that, and any
-        other by its id. The job fails with INVALID_INPUT if none matches.
+        other by its id; but those of an earlier join keep their originals in a Split of its benchmark. The job fails with
+        INVALID_INPUT if none matches.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -120,6 +148,16 @@ def add_SelectionServiceServicer_to_server(servicer, server):
                     servicer.Screen,
                     request_deserializer=rowsift_dot_v1_dot_selection__pb2.ScreenRequest.FromString,
                     response_serializer=rowsift_dot_v1_dot_selection__pb2.ScreenResponse.SerializeToString,
+            ),
+            'Split': grpc.unary_unary_rpc_method_handler(
+                    servicer.Split,
+                    request_deserializer=rowsift_dot_v1_dot_selection__pb2.SplitRequest.FromString,
+                    response_serializer=rowsift_dot_v1_dot_selection__pb2.SplitResponse.SerializeToString,
+            ),
+            'Filter': grpc.unary_unary_rpc_method_handler(
+                    servicer.Filter,
+                    request_deserializer=rowsift_dot_v1_dot_selection__pb2.FilterRequest.FromString,
+                    response_serializer=rowsift_dot_v1_dot_selection__pb2.FilterResponse.SerializeToString,
             ),
             'Pack': grpc.unary_unary_rpc_method_handler(
                     servicer.Pack,
@@ -192,6 +230,60 @@ class SelectionService(object):
             '/rowsift.v1.SelectionService/Screen',
             rowsift_dot_v1_dot_selection__pb2.ScreenRequest.SerializeToString,
             rowsift_dot_v1_dot_selection__pb2.ScreenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Split(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rowsift.v1.SelectionService/Split',
+            rowsift_dot_v1_dot_selection__pb2.SplitRequest.SerializeToString,
+            rowsift_dot_v1_dot_selection__pb2.SplitResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Filter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rowsift.v1.SelectionService/Filter',
+            rowsift_dot_v1_dot_selection__pb2.FilterRequest.SerializeToString,
+            rowsift_dot_v1_dot_selection__pb2.FilterResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,15 @@ class SelectionServiceStub:
     """Starts a job that copies a dataset, marking as skipped the rows that leak a test item and those that a model
     cannot learn from. Every row keeps its position, so scores of the original fit the copy.
     """
+    Split: _grpc.UnaryUnaryMultiCallable[_selection_pb2.SplitRequest, _selection_pb2.SplitResponse]
+    """Starts a job that makes a "dataset" of one side of a split of test items. A question's text alone decides its side,
+    or for a variant its original's, so they stay together in this file and in any other. The job fails with
+    INVALID_INPUT if a side is empty.
+    """
+    Filter: _grpc.UnaryUnaryMultiCallable[_selection_pb2.FilterRequest, _selection_pb2.FilterResponse]
+    """Starts a job that makes a "dataset" of the named rows, or of all the others. The job fails with INVALID_INPUT if a
+    named row is not there, or if no row is left.
+    """
     Pack: _grpc.UnaryUnaryMultiCallable[_selection_pb2.PackRequest, _selection_pb2.PackResponse]
     """Starts a job that makes a "dataset" of token ids: the rows end to end, cut into blocks of one length, as in
     pre-training. Every token is a target, and a block keeps its text for the methods that read words.
@@ -53,7 +62,8 @@ class SelectionServiceStub:
     JoinVariants: _grpc.UnaryUnaryMultiCallable[_selection_pb2.JoinVariantsRequest, _selection_pb2.JoinVariantsResponse]
     """Starts a job that makes a "dataset" of the variants whose original is in a benchmark, each under its original's
     prompt and with its row in "original_row". A variant that holds its original's text is matched by that, and any
-    other by its id. The job fails with INVALID_INPUT if none matches.
+    other by its id; but those of an earlier join keep their originals in a Split of its benchmark. The job fails with
+    INVALID_INPUT if none matches.
     """
 
 @_typing.type_check_only
@@ -70,6 +80,15 @@ class SelectionServiceAsyncStub(SelectionServiceStub):
     """Starts a job that copies a dataset, marking as skipped the rows that leak a test item and those that a model
     cannot learn from. Every row keeps its position, so scores of the original fit the copy.
     """
+    Split: _aio.UnaryUnaryMultiCallable[_selection_pb2.SplitRequest, _selection_pb2.SplitResponse]  # type: ignore[assignment]
+    """Starts a job that makes a "dataset" of one side of a split of test items. A question's text alone decides its side,
+    or for a variant its original's, so they stay together in this file and in any other. The job fails with
+    INVALID_INPUT if a side is empty.
+    """
+    Filter: _aio.UnaryUnaryMultiCallable[_selection_pb2.FilterRequest, _selection_pb2.FilterResponse]  # type: ignore[assignment]
+    """Starts a job that makes a "dataset" of the named rows, or of all the others. The job fails with INVALID_INPUT if a
+    named row is not there, or if no row is left.
+    """
     Pack: _aio.UnaryUnaryMultiCallable[_selection_pb2.PackRequest, _selection_pb2.PackResponse]  # type: ignore[assignment]
     """Starts a job that makes a "dataset" of token ids: the rows end to end, cut into blocks of one length, as in
     pre-training. Every token is a target, and a block keeps its text for the methods that read words.
@@ -81,7 +100,8 @@ class SelectionServiceAsyncStub(SelectionServiceStub):
     JoinVariants: _aio.UnaryUnaryMultiCallable[_selection_pb2.JoinVariantsRequest, _selection_pb2.JoinVariantsResponse]  # type: ignore[assignment]
     """Starts a job that makes a "dataset" of the variants whose original is in a benchmark, each under its original's
     prompt and with its row in "original_row". A variant that holds its original's text is matched by that, and any
-    other by its id. The job fails with INVALID_INPUT if none matches.
+    other by its id; but those of an earlier join keep their originals in a Split of its benchmark. The job fails with
+    INVALID_INPUT if none matches.
     """
 
 class SelectionServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -106,6 +126,27 @@ class SelectionServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_selection_pb2.ScreenResponse, _abc.Awaitable[_selection_pb2.ScreenResponse]]:
         """Starts a job that copies a dataset, marking as skipped the rows that leak a test item and those that a model
         cannot learn from. Every row keeps its position, so scores of the original fit the copy.
+        """
+
+    @_abc_1.abstractmethod
+    def Split(
+        self,
+        request: _selection_pb2.SplitRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_selection_pb2.SplitResponse, _abc.Awaitable[_selection_pb2.SplitResponse]]:
+        """Starts a job that makes a "dataset" of one side of a split of test items. A question's text alone decides its side,
+        or for a variant its original's, so they stay together in this file and in any other. The job fails with
+        INVALID_INPUT if a side is empty.
+        """
+
+    @_abc_1.abstractmethod
+    def Filter(
+        self,
+        request: _selection_pb2.FilterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_selection_pb2.FilterResponse, _abc.Awaitable[_selection_pb2.FilterResponse]]:
+        """Starts a job that makes a "dataset" of the named rows, or of all the others. The job fails with INVALID_INPUT if a
+        named row is not there, or if no row is left.
         """
 
     @_abc_1.abstractmethod
@@ -136,7 +177,8 @@ class SelectionServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_selection_pb2.JoinVariantsResponse, _abc.Awaitable[_selection_pb2.JoinVariantsResponse]]:
         """Starts a job that makes a "dataset" of the variants whose original is in a benchmark, each under its original's
         prompt and with its row in "original_row". A variant that holds its original's text is matched by that, and any
-        other by its id. The job fails with INVALID_INPUT if none matches.
+        other by its id; but those of an earlier join keep their originals in a Split of its benchmark. The job fails with
+        INVALID_INPUT if none matches.
         """
 
 def add_SelectionServiceServicer_to_server(servicer: SelectionServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

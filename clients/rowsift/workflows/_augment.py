@@ -7,9 +7,10 @@ from typing import Any
 
 from rowsift import _outputs
 from rowsift._artifact import Artifact
+from rowsift._messages import build
 from rowsift._places import StrPath
-from rowsift._sources import as_path, model_inputs
-from rowsift._variant_steps import Names, VariantSteps, judged_by, listed
+from rowsift._sources import Names, as_path, listed, model_inputs
+from rowsift._steps import Steps
 from rowsift.errors import InputError
 from rowsift.v1 import variantqual_pb2
 
@@ -20,10 +21,12 @@ _UNTRAINED = "HuggingFaceTB/SmolLM2-360M-Instruct"
 class Models:
     # An instruction model for both roles, or a folder that `sage train` wrote.
     both: Any
-    verifier: Any
+    verifier: Any = None
     generator: Any = None
-    aggregation: str | None
+    aggregation: str | None = None
     precision: str
+    # What the user gives `both` by.
+    flag: str = "--model"
 
     def source(self, role: str) -> Any:
         if (own := getattr(self, role)) is not None:
@@ -38,17 +41,21 @@ class Models:
     def files(self, *roles: str) -> list[Path]:
         return [file for role in roles for file in model_inputs(self.source(role))]
 
-    def judge(self, steps: VariantSteps) -> variantqual_pb2.Verifier:
+    def judge(self, steps: Steps) -> variantqual_pb2.Verifier:
         return judged_by(self.fetch(steps, "verifier"), self.aggregation, self.precision)
 
-    def fetch(self, steps: VariantSteps, role: str) -> Artifact:
+    def fetch(self, steps: Steps, role: str) -> Artifact:
         if getattr(self, role) is None and self.both is None:
-            steps.notice(f"No --model is given, so {_UNTRAINED} stands in. It is small: expect poor variants.")
+            steps.notice(f"No {self.flag} is given, so {_UNTRAINED} stands in. It is small: expect poor variants.")
         return steps.model(self.source(role))
 
 
-def augment(
-    steps: VariantSteps,
+def judged_by(model: Artifact, aggregation: str | None, precision: str) -> variantqual_pb2.Verifier:
+    return build(variantqual_pb2.Verifier, model=model, aggregation=aggregation, precision=precision)
+
+
+def run(
+    steps: Steps,
     benchmark: Any,
     types: Names,
     models: Models,
@@ -56,39 +63,53 @@ def augment(
     output: StrPath | None,
     rejected: StrPath | None,
 ) -> Artifact:
-    names, known = listed(types), {one["name"]: one["needs_model"] for one in steps.types()}
-    if unknown := [name for name in names if name not in known]:
-        raise InputError(f"There is no variant type {unknown[0]!r}. Choose from {', '.join(known)}.")
-    roles = ["verifier"] if not names or any(known[name] for name in names) else []
-    # An endpoint has its own model. One that is given beside it is left for the service to refuse.
-    if roles and (settings["backend"] in (None, "vllm", "transformers") or models.generator is not None):
-        roles.append("generator")
-    _outputs.check_files((output, rejected), (benchmark, *models.files(*roles)))
+    _outputs.check_files((output, rejected), (benchmark, *models.files(*_roles(steps, types, models, settings))))
     originals = steps.dataset(benchmark, "benchmark", "PART_TEST")
     steps.check_columns()
-    built = steps.augment(
+    built = augment(steps, originals, types, models, settings)
+    if rejected is not None:
+        built._save_rejected(rejected)
+    if output is not None:
+        needed(built, f"{output} is not written").save(output)
+    return built
+
+
+def augment(steps: Steps, originals: Artifact, types: Names, models: Models, settings: Mapping[str, Any]) -> Artifact:
+    roles = _roles(steps, types, models, settings)
+    return steps.augment(
         "Writing variants",
         benchmark=originals,
-        types=names,
+        types=listed(types),
         verifier=models.judge(steps) if roles else None,
         generator=models.fetch(steps, "generator") if "generator" in roles else None,
         precision=models.precision,
         **settings,
     )
-    if rejected is not None:
-        built._save_rejected(rejected)
-    if output is not None:
-        if not built.summary["rows"]:
-            raise InputError(
-                f"No variant was accepted, so {output} is not written. The notes above say why for each type. Try "
-                "trained models, more --attempts or other --types."
-            )
-        built.save(output)
+
+
+def needed(built: Artifact, otherwise: str) -> Artifact:
+    if not built._rows:
+        raise InputError(
+            f"No variant was accepted, so {otherwise}. The notes above say why for each type. Try trained models, "
+            "other --types, or `rowsift augment` with more --attempts."
+        )
     return built
 
 
+def _roles(steps: Steps, types: Names, models: Models, settings: Mapping[str, Any]) -> list[str]:
+    """Those that some model has to fill."""
+    names, known = listed(types), {one["name"]: one["needs_model"] for one in steps.types()}
+    if unknown := [name for name in names if name not in known]:
+        raise InputError(f"There is no variant type {unknown[0]!r}. Choose from {', '.join(known)}.")
+    if names and not any(known[name] for name in names):
+        return []
+    # An endpoint has its own model. One that is given beside it is left for the service to refuse.
+    writes = settings["backend"] in (None, "vllm", "transformers") or models.generator is not None
+    return ["verifier", "generator"] if writes else ["verifier"]
+
+
 def verify(
-    steps: VariantSteps, variants: Any, models: Models, settings: Mapping[str, Any], output: StrPath | None
+    steps: Steps, variants: Any, models: Models, settings: Mapping[str, Any], output: StrPath | None
 ) -> Artifact:
     _outputs.check_files((output,), (variants, *models.files("verifier")))
     rows = steps.dataset(variants, "variants", "PART_TEST")

@@ -1,11 +1,15 @@
-"""How long a step would take, from timed runs on samples of its rows."""
+"""A dry run: how long each step would take, from timed runs on samples of its rows."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rowsift._artifact import Artifact
 from rowsift._steps import Steps
+from rowsift.workflows._evaluation import Benchmark
+from rowsift.workflows._scoring import Scoring
+from rowsift.workflows._trial import Trial
 
 _FEWEST_ROWS = 8
 # A sample grows until its rows cost this long, and this share of the step's start, whose own time varies.
@@ -19,6 +23,59 @@ class Estimate:
     sample: int
     # What the step made of the last sample.
     artifact: Artifact
+
+
+class Estimator:
+    """Made as a run starts. Steps are timed in the order of a real run, since that decides which models are loaded."""
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps, self._started, self._timing = steps, time.monotonic(), 0.0
+        self._lines: list[dict[str, Any]] = []
+
+    def score(self, scoring: Scoring, pool: Artifact, references: Artifact | None) -> str:
+        """Returns the method's name."""
+        if not scoring.can_be_sampled:
+            self._steps.notice(
+                f"A sample cannot show how long {scoring.name} takes to score, so that is not in the estimate."
+            )
+            return scoring.name
+        scores = self._add("score", 1, pool._usable, lambda count: scoring.run(self._sample(pool, count), references))
+        return scores.summary["method"]
+
+    def train(self, trial: Trial, rows: Artifact, sizes: Sequence[int]) -> Artifact:
+        """Runs on so many rows like these. It returns a model."""
+        total = min(rows._usable, round(sum(sizes) / len(sizes)))
+        return self._add(
+            "train", len(sizes), total, lambda count: trial.train("a sample", self._sample(rows, count)), False
+        )
+
+    def evaluate(self, trial: Trial, model: Artifact, on: Benchmark, runs: int) -> None:
+        total = min(on.items._rows, on.spec["limit"] or on.items._rows)
+        self._add(
+            f"evaluate on {on.name}", runs, total, lambda count: trial.evaluate("a sample", model, on, limit=count)
+        )
+
+    def summary(self, **facts: Any) -> dict[str, Any]:
+        prepared = time.monotonic() - self._started - self._timing
+        return {
+            "dry_run": True,
+            **facts,
+            "plan": self._lines,
+            "seconds": prepared + sum(one["seconds"] for one in self._lines),
+            "peak_bytes": max((one["peak_bytes"] for one in self._lines), default=0),
+            "notices": self._steps.notices,
+        }
+
+    def _sample(self, rows: Artifact, count: int) -> Artifact:
+        return self._steps.select(pool=rows, keep=count, seed=count)
+
+    def _add(self, step: str, runs: int, total: int, run: Callable[[int], Artifact], warms_up: bool = True) -> Artifact:
+        started = time.monotonic()
+        found = timed(self._steps, total, run, warms_up=warms_up)
+        self._timing += time.monotonic() - started
+        figures = {"seconds": runs * found.seconds, "peak_bytes": found.peak_bytes, "sample": found.sample}
+        self._lines.append({"step": step, "runs": runs, "rows": total, **figures})
+        return found.artifact
 
 
 def timed(steps: Steps, total: int, run: Callable[[int], Artifact], *, warms_up: bool = True) -> Estimate:

@@ -5,16 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rowsift._artifact import Artifact
+from rowsift._artifact import Artifact, name_of
 from rowsift._sources import as_path
 from rowsift._steps import Steps
 from rowsift.errors import InputError
-from rowsift.workflows._findings import name_of
 
 _WITH_MODE = re.compile(r"(likelihood|letter|generation|loss):(.+)", re.DOTALL)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Benchmark:
     name: str | None
     items: Artifact
@@ -24,6 +23,10 @@ class Benchmark:
     @property
     def by_loss(self) -> bool:
         return self.spec["mode"] == "loss"
+
+    def on(self, items: Artifact, name: str | None = None) -> "Benchmark":
+        """Other items, all of which are asked as these are."""
+        return Benchmark(name or self.name, items, {**self.spec, "benchmark": items, "limit": None})
 
 
 def check(sources: Sequence[Any], models: Sequence[Any], predictions: Any, has_variants: bool, saves: bool) -> None:
@@ -64,6 +67,12 @@ def read(steps: Steps, sources: Sequence[Any], examples: Any, settings: Mapping[
             spec |= dict.fromkeys(("mode", "max_new_tokens", "grader", "grader_options"))
         found.append(Benchmark(name_of(source), items, spec))
     return found
+
+
+def halves(steps: Steps, whole: Benchmark, held_out: float | None) -> tuple[Benchmark, Benchmark]:
+    """The items to choose by, and those to report on. No question is on both sides."""
+    spec = {"dataset": whole.items, "held_out": held_out, "limit": whole.spec["limit"]}
+    return whole.on(steps.split(part="train", **spec)), whole.on(steps.split(part="held_out", **spec))
 
 
 def run(steps: Steps, benchmarks: Sequence[Benchmark], subject: Mapping[str, Any]) -> Artifact:

@@ -1,7 +1,5 @@
 """Variants for use elsewhere: as records, as an lm-eval task, or as a sheet for people to review."""
 
-import csv
-import io
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,10 +7,11 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from rowsift import _outputs
+from rowsift import _outputs, _sheets
 from rowsift._places import StrPath, expanded
 from rowsift._records import dumps
-from rowsift._variant_steps import Names, VariantSteps, listed
+from rowsift._sources import Names, listed
+from rowsift._steps import Steps
 from rowsift.errors import InputError
 
 Record = dict[str, Any]
@@ -35,7 +34,7 @@ _ANSWERS = ("type_compliant", "label_correct", "answer_unique")
 
 
 def run(
-    steps: VariantSteps,
+    steps: Steps,
     variants: Any,
     output: StrPath,
     *,
@@ -135,27 +134,19 @@ def _sample(records: list[Record], per_type: int | None, random: Random) -> list
 
 
 def _sheet(records: list[Record], definitions: Mapping[str, str]) -> str:
-    """The last column is what is read back, so a spreadsheet may do what it likes with the text before it."""
-    text = io.StringIO()
-    writer = csv.writer(text)
     shown = ("type", "definition", "original", "original_answer", "variant", "marked_answer", "other_choices")
-    writer.writerow([*shown, *_ANSWERS, "notes", "variant_json"])
-    for one in records:
-        choices, label = one["choices"], one["label"]
-        cells = (
+    lines = [
+        (
             one["type"],
             definitions.get(one["type"], ""),
             one.get("original_context", ""),
             one["original_choices"][one["original_label"]] if "original_context" in one else "",
             one.get("prompt_before", "") + one["context"],
-            choices[label],
-            "\n".join(f"• {choice}" for place, choice in enumerate(choices) if place != label),
+            one["choices"][one["label"]],
+            "\n".join(f"• {choice}" for place, choice in enumerate(one["choices"]) if place != one["label"]),
+            *[""] * (len(_ANSWERS) + 1),
+            dumps(one),
         )
-        writer.writerow([*map(_as_text, cells), *[""] * (len(_ANSWERS) + 1), dumps(one)])
-    # Excel takes a file without the mark for another encoding.
-    return f"\ufeff{text.getvalue()}"
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a formula, and would turn an order such as 2-3-1 into a date."""
-    return f"'{cell}" if re.match(r"\s*[-+=@]|[\d\W]+$", cell) else cell
+        for one in records
+    ]
+    return _sheets.csv_text((*shown, *_ANSWERS, "notes", "variant_json"), lines)

@@ -5,16 +5,44 @@ from collections.abc import Sequence
 from typing import Any
 
 from rowsift import _outputs
-from rowsift._artifact import Artifact
+from rowsift._artifact import Artifact, name_of
 from rowsift._places import StrPath
-from rowsift._variant_steps import Names, VariantSteps, listed
+from rowsift._sources import Names, listed, several
+from rowsift._steps import Steps
 from rowsift.errors import InputError
 from rowsift.workflows._evaluation import Benchmark
-from rowsift.workflows._findings import name_of
+
+
+def check(benchmark: Benchmark) -> None:
+    if benchmark.by_loss:
+        raise InputError("Variants are right or wrong, and a loss is neither. Give questions, and another --mode.")
+
+
+def read(steps: Steps, originals: Benchmark, source: Any, name: str | None = None) -> Benchmark:
+    """One set of variants, to be asked as their originals are."""
+    check(originals)
+    if len(sets := several(source)) != 1:
+        raise InputError(f"--variants is given {len(sets)} times. Give one set.")
+    joined = steps.join(
+        benchmark=originals.items, variants=steps.dataset(sets[0], "variants"), limit=originals.spec["limit"]
+    )
+    return originals.on(joined, name or name_of(sets[0]))
+
+
+def narrowed(steps: Steps, variants: Benchmark, part: Benchmark) -> Benchmark:
+    """Those whose originals are in one part of the benchmark. Reading them all has said what there is to say."""
+    try:
+        with steps.quiet():
+            return variants.on(steps.join(benchmark=part.items, variants=variants.items))
+    except InputError:
+        raise InputError(
+            f"None of the {part.items._rows:,} questions on one side of the split has a variant. Give variants of more "
+            "questions, or another --held-out."
+        ) from None
 
 
 def run(
-    steps: VariantSteps,
+    steps: Steps,
     benchmark: Benchmark,
     models: Sequence[Any],
     variants: Sequence[Any],
@@ -27,8 +55,7 @@ def run(
         raise InputError(f"--variants is given {len(variants)} times. Give one set, or two to compare.")
     if metric not in ("acc", "acc_norm"):
         raise InputError(f"--metric cannot be {metric!r}. Give acc or acc_norm.")
-    if benchmark.by_loss:
-        raise InputError("Variants are right or wrong, and a loss is neither. Give another --mode.")
+    check(benchmark)
     given = [steps.dataset(one, "variants") for one in variants]
     steps.check_columns()
     items, limit = benchmark.items, benchmark.spec["limit"]
@@ -39,7 +66,7 @@ def run(
         originals = steps.evaluate(f"Evaluating {name}", **spec | {"limit": limit})
         changed = [steps.evaluate(f"Evaluating {name} on variants", **spec | {"benchmark": one}).id for one in sets]
         results.append({"name": name, "originals": originals.id, "variants": changed})
-    measured = steps.robustness(results, metric)
+    measured = steps.robustness(models=results, metric=metric)
     if report is not None:
         from rowsift.reports import _robustness
 

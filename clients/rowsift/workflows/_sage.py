@@ -9,27 +9,28 @@ from pathlib import Path
 from typing import Any
 
 from rowsift import _outputs
-from rowsift._artifact import Artifact, check_model_folder
+from rowsift._artifact import Artifact, check_model_folder, name_of
 from rowsift._places import StrPath
-from rowsift._sources import model_inputs
-from rowsift._variant_steps import Names, VariantSteps, judged_by, listed
+from rowsift._sources import Names, listed, model_inputs
+from rowsift._steps import Steps
 from rowsift.errors import InputError
-from rowsift.workflows._findings import name_of
+from rowsift.workflows import _recipes
+from rowsift.workflows._augment import judged_by
 
 STAGES = ("verifier", "generator", "grpo")
 _RATES = ("attempts", "outcomes", "structural_rate", "pass_rate", "reward")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Preset:
     model: str
     settings: Mapping[str, Mapping[str, Any]]
     # How many held-out originals each generator is measured on.
     limit: int
 
 
-RECIPES = {
-    "cpu": Recipe(
+PRESETS = {
+    "cpu": Preset(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         {
             "verifier": {"rows": 2400, "batch_size": 8, "learning_rate": 5e-4},
@@ -39,7 +40,7 @@ RECIPES = {
         24,
     ),
     # The model, the row counts, the 8 samples and the use of a KL penalty are the paper's. It gives nothing else.
-    "paper": Recipe(
+    "paper": Preset(
         "Qwen/Qwen3-0.6B",
         {
             "verifier": {"rows": 10_000, "epochs": 2, "batch_size": 32, "learning_rate": 2e-4},
@@ -55,7 +56,7 @@ RECIPES = {
 class Plan:
     variants: Any
     labels: Any
-    recipe: str
+    preset: str
     model: Any
     verifier: Any
     stages: Names
@@ -67,15 +68,16 @@ class Plan:
     aggregation: str | None
     backend: str | None
     precision: str
+    columns: Mapping[str, str] | None
 
 
-def run(steps: VariantSteps, plan: Plan, output: StrPath | None) -> dict[str, Any]:
-    if plan.recipe not in RECIPES:
-        raise InputError(f"There is no recipe {plan.recipe!r}. Choose from {', '.join(RECIPES)}.")
+def run(steps: Steps, plan: Plan, output: StrPath | None) -> dict[str, Any]:
+    if plan.preset not in PRESETS:
+        raise InputError(f"There is no preset {plan.preset!r}. Choose from {', '.join(PRESETS)}.")
     settings, folder = _settings(plan), None
     if output is not None:
         inputs = (plan.variants, plan.labels, *model_inputs(plan.model))
-        folder = _outputs.check_folder(output, ("summary.json",), inputs)
+        folder = _outputs.check_folder(output, ("summary.json", _recipes.FILE), inputs)
         for name in settings:
             check_model_folder(folder / _folder(name, settings), inputs)
     earlier = _earlier(folder)
@@ -87,8 +89,16 @@ def run(steps: VariantSteps, plan: Plan, output: StrPath | None) -> dict[str, An
     summary = _merged(earlier, _Training(steps, plan, settings, folder).carry_out())
     if folder:
         with _outputs.staged(folder, folder) as stage:
-            (stage / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
+            _outputs.put(stage / "summary.json", _outputs.as_json(summary))
+            _outputs.put(stage / _recipes.FILE, _recipes.text(steps, "sage train", _resolved(plan, settings), folder))
     return summary
+
+
+def _resolved(plan: Plan, settings: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    preset = PRESETS[plan.preset]
+    options = {f"{stage}.{name}": one for stage, own in settings.items() for name, one in own.items() if name != "seed"}
+    filled = {"model": preset.model if plan.model is None else plan.model, "options": options | dict(plan.options)}
+    return vars(plan) | filled | {"stages": list(settings), "limit": preset.limit if plan.limit is None else plan.limit}
 
 
 def _merged(earlier: dict[str, Any], summary: dict[str, Any]) -> dict[str, Any]:
@@ -127,7 +137,7 @@ def _settings(plan: Plan) -> dict[str, dict[str, Any]]:
         raise InputError("--labels train the verifier, and that stage does not run. Add it, or leave them out.")
     if "grpo" in wanted and "verifier" not in wanted and plan.verifier is None:
         raise InputError("GRPO needs a verifier for its reward. Add that stage, or give one in --verifier.")
-    settings = {one: {**RECIPES[plan.recipe].settings[one], "seed": plan.seed} for one in STAGES if one in wanted}
+    settings = {one: {**PRESETS[plan.preset].settings[one], "seed": plan.seed} for one in STAGES if one in wanted}
     for key, value in plan.options.items():
         stage, _, name = key.partition(".")
         if not name or stage not in settings:
@@ -141,14 +151,12 @@ def _settings(plan: Plan) -> dict[str, dict[str, Any]]:
 
 
 class _Training:
-    def __init__(
-        self, steps: VariantSteps, plan: Plan, settings: dict[str, dict[str, Any]], folder: Path | None
-    ) -> None:
+    def __init__(self, steps: Steps, plan: Plan, settings: dict[str, dict[str, Any]], folder: Path | None) -> None:
         self._steps, self._plan, self._settings, self._folder = steps, plan, settings, folder
         self._variants = steps.dataset(plan.variants, "variants")
         self._labels = None if plan.labels is None else steps.dataset(plan.labels, "labels")
         steps.check_columns()
-        self._source = RECIPES[plan.recipe].model if plan.model is None else plan.model
+        self._source = PRESETS[plan.preset].model if plan.model is None else plan.model
         self._base = steps.model(self._source)
         self._verifier = None if plan.verifier is None else steps.model(plan.verifier)
         self._stages: dict[str, dict[str, Any]] = {}
@@ -174,12 +182,12 @@ class _Training:
             start = {"data": taught, "model": generators.get("sft", base), "verifier": self._judge()}
             name = "sft+grpo" if "sft" in generators else "grpo"
             generators[name] = self._train("grpo", "Reinforcing the generator", **start)
-        limit = RECIPES[plan.recipe].limit if plan.limit is None else plan.limit
+        limit = PRESETS[plan.preset].limit if plan.limit is None else plan.limit
         measured = self._verifier and limit and len(generators) > 1
         return {
             "format_version": 1,
             "rowsift": version("rowsift"),
-            "recipe": plan.recipe,
+            "preset": plan.preset,
             "model": name_of(self._source),
             "originals": {"train": taught.summary["originals"], "held_out": originals.summary["originals"]},
             "stages": self._stages,
@@ -191,12 +199,12 @@ class _Training:
     def _part(self, rows: Artifact, part: str) -> Artifact:
         """An original's side follows from its text, so the labels and the variants agree on it."""
         plan = self._plan
-        return self._steps.split(rows, part, held_out=plan.held_out, exclude=listed(plan.exclude))
+        return self._steps.split_variants(dataset=rows, part=part, held_out=plan.held_out, exclude=listed(plan.exclude))
 
     def _examples(self, part: str) -> Artifact:
         if self._labels:
             return self._part(self._labels, part)
-        return self._steps.examples(self._part(self._variants, part), self._plan.seed)
+        return self._steps.examples(dataset=self._part(self._variants, part), seed=self._plan.seed)
 
     def _judge(self, model: Artifact | None = None) -> Any:
         chosen = model or self._verifier

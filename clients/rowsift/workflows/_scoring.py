@@ -41,6 +41,10 @@ class Scoring:
         self._models = self._read_models()
 
     @property
+    def name(self) -> str:
+        return self._plan.method
+
+    @property
     def can_be_sampled(self) -> bool:
         """Whether its time follows the pool's size. A regressor is fitted on a number of rows of its own."""
         return self._method.preparation != "regressor"
@@ -70,13 +74,15 @@ class Scoring:
         scores = self._steps.score("Scoring", self._options, **spec)
         if self._plan.method == "auto":
             self._steps.notice(f"auto picked {scores.spec['method']}. A later release may pick another method.")
-        self._note_ignored(scores)
+        self._note_ignored(scores, references is not None)
         return scores
 
-    def _note_ignored(self, scores: Artifact) -> None:
+    def _note_ignored(self, scores: Artifact, has_references: bool) -> None:
         plan, method = self._plan, scores.spec["method"]
         if plan.checkpoints and not scores.spec["checkpoints"]:
             self._steps.notice(f"{method} does not use the model's checkpoints, so --checkpoint is ignored.")
+        if plan.then_trains and has_references and not scores.spec["references"]:
+            self._steps.notice(f"{method} reads no references, so they have no part in its choice.")
         # Otherwise these flags also serve for training.
         if plan.model_is_trained:
             return
@@ -152,13 +158,24 @@ class Scoring:
 
     def _spec(self, pool: Artifact, references: Artifact | None, models: Sequence[Artifact]) -> dict[str, Any]:
         plan = self._plan
-        given = {"model": models[-1] if models else None, "checkpoints": [one.id for one in models[:-1]]}
+        given = {"model": models[-1] if models else None, "checkpoints": models[:-1]}
         return {"pool": pool, "references": references, "method": plan.method, **given, **plan.scoring, **plan.running}
+
+
+def options_by_method(methods: Sequence[str], given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    options: dict[str, dict[str, Any]] = {method: {} for method in methods}
+    for key, value in given.items():
+        method, _, option = key.rpartition(".")
+        owner = method or (methods[0] if len(methods) == 1 else "")
+        if owner not in options:
+            raise InputError(f"The option {key} names none of this run's methods. Write METHOD.KEY, as in bm25.k1.")
+        options[owner][option] = value
+    return options
 
 
 def _at_least_one(amount: int | str, pool: Artifact) -> int | str:
     """A share of a small pool may be less than a row."""
     share = str(amount).removesuffix("%")
-    if share != str(amount) and share.replace(".", "", 1).isdecimal() and 0 < float(share) * pool.summary["rows"] < 100:
+    if share != str(amount) and share.replace(".", "", 1).isdecimal() and 0 < float(share) * pool._rows < 100:
         return 1
     return amount

@@ -33,6 +33,11 @@ labels:
 {{- $host -}}
 {{- end -}}
 
+{{/* A value as a variable's text. Helm reads numbers as floats, and would write a million as 1e+06. */}}
+{{- define "rowsift.text" -}}
+{{ kindIs "string" . | ternary . (toJson .) | quote }}
+{{- end -}}
+
 {{- define "rowsift.image" -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end -}}
@@ -123,7 +128,7 @@ volumeMounts:
       key: HF_TOKEN
       optional: {{ not $.Values.hub.existingSecret }}
 {{- range $name, $value := $.Values.env }}
-- {name: {{ quote $name }}, value: {{ quote $value }}}
+- {name: {{ quote $name }}, value: {{ include "rowsift.text" $value }}}
 {{- end }}
 {{- end -}}
 

@@ -1,4 +1,15 @@
 {{- $name := include "rowsift.name" . }}
+{{- /* Pods would only wait or crash. A Secret that is not there yet may be on its way from an operator. */}}
+{{- range $part, $keys := dict "store" (list "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY") "auth" (list "ROWSIFT_TOKEN") "hub" (list "HF_TOKEN") }}
+{{- $given := (index $.Values $part).existingSecret }}
+{{- with $found := and $given (lookup "v1" "Secret" $.Release.Namespace $given) }}
+{{- range $keys }}
+{{- if not (dig "data" . "" $found) }}
+{{- fail (printf "%s.existingSecret names the Secret %s, whose %s is missing or empty. Give it a value." $part $given .) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- $stored := (lookup "v1" "Secret" .Release.Namespace (printf "%s-secrets" $name)).data | default dict }}
 apiVersion: v1
 kind: Secret

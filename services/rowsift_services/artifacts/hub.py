@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rowsift.errors import InputError, NotFoundError, _is_full_disk
 from rowsift_services.data import splits
-from rowsift_services.data.formats import Source
+from rowsift_services.data.files import Source
 from rowsift_services.runtime.models import check_hub_id
 
 _OUTSIDE = re.compile(r"^\s*[/\\~]|:[/:\\]|^\s*\w+:|(^|[/\\])\.\.")

@@ -3,7 +3,6 @@
 import re
 import shutil
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -11,7 +10,7 @@ from datetime import datetime, timedelta
 from rowsift.errors import DamagedError, NotFoundError
 from rowsift_services.runtime import leases, manifests, usage
 from rowsift_services.runtime.jobs import Job
-from rowsift_services.runtime.store import Store
+from rowsift_services.runtime.store import Store, for_each
 
 # A lease or a part of a file that is this old has no living owner.
 _ABANDONED = timedelta(days=1)
@@ -33,9 +32,8 @@ def prune(store: Store, unused: timedelta, *, dry_run: bool) -> Pruned:
         pruned, rounds = sweep.garbage()
         if not dry_run:
             # What refers goes before what it refers to, so that a kill leaves nothing dangling.
-            with ThreadPoolExecutor(16) as threads:
-                for keys in rounds:
-                    list(threads.map(delete, keys))
+            for keys in rounds:
+                for_each(delete, keys)
             _tidy(store, pruned, now)
         return pruned
 

@@ -49,10 +49,9 @@ class Artifacts(artifacts_pb2_grpc.ArtifactServiceServicer):
         return pb.ImportScoresResponse(job=rpc.start(self._runner, tasks.ImportScores, spec, _VERSIONS, request))
 
     def ImportModel(self, request: pb.ImportModelRequest, context: object) -> pb.ImportModelResponse:
-        spec = rpc.parse(tasks.ModelSpec, request.spec)
+        spec = rpc.parse(tasks.ModelSpec, request.spec, self._store)
         if spec.hub:
             spec.hub.revision = models.pin(spec.hub.repo, spec.hub.revision)
-        spec.base = rpc.resolve(self._store, spec.base, "model")
         return pb.ImportModelResponse(job=rpc.start(self._runner, tasks.ImportModel, spec, _VERSIONS, request))
 
     def GetArtifact(self, request: pb.GetArtifactRequest, context: object) -> pb.GetArtifactResponse:

@@ -14,10 +14,11 @@ from safetensors import SafetensorError, safe_open
 from rowsift.errors import InputError, NotFoundError
 from rowsift_services.artifacts import hub
 from rowsift_services.data import layouts, splits, tables, unpacking
-from rowsift_services.data.formats import Source
+from rowsift_services.data.files import Source
 from rowsift_services.data.importing import Importer
 from rowsift_services.data.scores import read_scores
 from rowsift_services.runtime import models, views
+from rowsift_services.runtime.ids import ModelId
 from rowsift_services.runtime.tasks import Spec, Task
 
 
@@ -112,7 +113,7 @@ class ImportScores(Task[ScoresSpec]):
 
 
 class ModelSpec(FilesOrHub):
-    base: str | None = None
+    base: ModelId | None = None
 
 
 class ImportModel(Task[ModelSpec]):
@@ -155,13 +156,13 @@ class ImportModel(Task[ModelSpec]):
         except (ValueError, KeyError, TypeError):
             raise InputError("adapter_config.json does not name a base model. Give it with --base-model.") from None
         try:
-            commit = models.pin(repo, revision)
+            pinned = models.settings_file(repo, revision)
         except NotFoundError:
             raise NotFoundError(
                 f"The adapter's base model, {repo!r}, is neither a folder nor on the hub. Give it with --base-model."
             ) from None
-        _check_unquantised(f"The adapter's base model, {repo},", models.settings_file(repo, commit))
-        return {"repo": repo, "commit": commit}
+        _check_unquantised(f"The adapter's base model, {repo},", pinned)
+        return {"repo": repo, "commit": models.commit_of(pinned)}
 
 
 def _check_unquantised(name: str, config: Path) -> None:

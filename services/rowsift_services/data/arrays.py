@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowsift.errors import InputError
-from rowsift_services.data.formats import Source
+from rowsift_services.data.files import Source
 
 _NUMPY = b"\x93NUMPY"
 _JSON = re.compile(rb"(\xef\xbb\xbf)?\s*\[[\s\[]*(-?\d|null|NaN|-?Infinity)")

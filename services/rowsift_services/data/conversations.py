@@ -25,10 +25,6 @@ def _conversation(fields: Fields, said: list[Turn], **settings: Any) -> Conversa
     return Conversation(messages=said, tools=turns.tools(tools) or None, **settings)
 
 
-def _exchange(prompt: str, completion: str) -> list[Turn]:
-    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
-
-
 def messages(fields: Fields, name: str) -> Conversation:
     return _conversation(fields, [turns.read(turn) for turn in fields.items(name)])
 
@@ -75,26 +71,26 @@ def preference(fields: Fields, chosen: str, rejected: str) -> Conversation:
     end = opening.rindex(_REPLY) + len(_REPLY) if _REPLY in opening else opening.rfind(" ")
     if end <= 0:
         raise Unusable("it has no prompt, and its two texts do not start alike")
-    return Conversation(messages=_exchange(text[:end], text[end:]), passage=True)
+    return Conversation(messages=turns.exchange(text[:end], text[end:]), passage=True)
 
 
 def passage(fields: Fields, start: str, end: str, *, space: bool) -> Conversation:
     opening, ending = fields.optional(start), fields.text(end)
     if space:
         opening, ending = opening.rstrip(" "), " " + ending.lstrip(" ")
-    return Conversation(messages=_exchange(opening, ending), passage=True)
+    return Conversation(messages=turns.exchange(opening, ending), passage=True)
 
 
 def _instructed(fields: Fields, given: str, reply: str) -> list[Turn]:
     prompt = "\n\n".join(part for part in (fields.optional("instruction"), given) if part.strip())
-    return _exchange(prompt, reply)
+    return turns.exchange(prompt, reply)
 
 
 def instruction(fields: Fields, _: str, reply: str, earlier_weight: int = 1) -> Conversation:
     history = [] if is_blank(fields.get("history")) else fields.items("history")
     if not all(isinstance(old, list) and len(old) == 2 for old in history):
         raise Unusable("'history' is not a list of prompt and reply pairs")
-    earlier = [turn for old in history for turn in _exchange(*(as_text(part, "history") for part in old))]
+    earlier = [turn for old in history for turn in turns.exchange(*(as_text(part, "history") for part in old))]
     earlier = earlier if earlier_weight else turns.as_context(earlier)
     given = fields.optional("input") or fields.optional("context")
     return _conversation(fields, earlier + _instructed(fields, given, fields.text(reply)), joiner="\n")

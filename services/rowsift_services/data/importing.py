@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 
 from rowsift._records import escaped
 from rowsift.errors import InputError
-from rowsift_services.data import profiles, splits, tables
+from rowsift_services.data import formats, profiles, splits, tables
 from rowsift_services.data.fields import is_blank
-from rowsift_services.data.formats import Source
+from rowsift_services.data.files import Source
 from rowsift_services.data.labels import Labels
 from rowsift_services.data.layouts import Layout, Reader
 from rowsift_services.data.rows import Prediction, Question, Row, Unusable
@@ -44,10 +44,10 @@ class Importer:
         dataset = tables.Dataset(folder / tables.ROWS)
         if not len(dataset):
             raise InputError(f"{sources[0].name} has no rows. Give a file with at least one.")
-        places, reasons = dataset.values("place"), dataset.values("skipped")
-        if all(dataset.values("skipped")):
-            raise self._unknown or InputError(f"No row can be used. At {next(places)}, {next(reasons)}.")
-        notices += tables.describe_skipped(places, reasons, "rows", "cannot be used")
+        if self._unknown and all(dataset.values("skipped")):
+            raise self._unknown
+        tables.check_any(dataset.values("place"), dataset.values("skipped"), "No row can be used")
+        notices += tables.describe_skipped(dataset.values("place"), dataset.values("skipped"), "rows", "cannot be used")
         notices += [f"{count:,} of {len(dataset):,} rows {remark}." for remark, count in self._remarks.items()]
         for text in chain(notices, *(source.notices for source in sources)):
             self._notice(text)
@@ -71,7 +71,7 @@ class Importer:
         kept = []
         for source in sources:
             twin = first.setdefault(source.name.lower().removesuffix(".gz").rpartition(".")[0], source)
-            pairs = zip_longest(twin.records(self._reader.knows), source.records(self._reader.knows))
+            pairs = zip_longest(formats.records(twin, self._reader.knows), formats.records(source, self._reader.knows))
             if twin is not source and all(one and other and one.value == other.value for one, other in pairs):
                 self._notice(f"{source.name} holds the same rows as {twin.name}, so they are read once.")
             else:
@@ -83,7 +83,7 @@ class Importer:
         for source in sources:
             group = splits.group_of(source.name)
             tidy = _with_plain_breaks if source.has_cells else _without_nulls if source.typed else None
-            for record in source.records(self._reader.knows):
+            for record in formats.records(source, self._reader.knows):
                 self._tick()
                 if len(self._columns) < _SUMMARY_COLUMNS:
                     self._columns.update(dict.fromkeys(record.value))
@@ -102,6 +102,8 @@ class Importer:
             layout, fields = found
             self._layouts[layout.name] += 1
             fields.labels = self._labels[file, layout]
+            # Variants count from 0 by definition.
+            fields.labels.certain |= "original_id" in fields.values or "variant_json" in fields.values
             row, subject = layout.build(fields, *layout.columns), fields.get("subject")
         except Unusable as error:
             return str(error), ""

@@ -1,8 +1,9 @@
 """95% intervals for shares and means, of independent items or of items that come in clusters."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,6 +19,14 @@ class Estimate:
     high: float
 
 
+def reported(estimates: Mapping[str, Estimate]) -> dict[str, Any]:
+    """As a summary has them."""
+    return {
+        "metrics": {name: one.value for name, one in estimates.items()},
+        "intervals": {name: [one.low, one.high] for name, one in estimates.items()},
+    }
+
+
 def wilson(share: float, count: float) -> Estimate:
     """It keeps its width at 0 and at 1."""
     pull = _Z**2 / count
@@ -26,12 +35,16 @@ def wilson(share: float, count: float) -> Estimate:
     return Estimate(share, min(share, max(0, centre - half)), max(share, min(1, centre + half)))
 
 
+def numbered(keys: Sequence[Hashable]) -> NDArray[np.int64]:
+    """Equal keys get one number, in order of first appearance."""
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.int64)
+
+
 def influence(values: ArrayLike, clusters: Sequence[Hashable]) -> NDArray[np.float64]:
     """How far each cluster moves the mean of the values, in order of first appearance."""
-    numbers: dict[Hashable, int] = {}
-    places = [numbers.setdefault(one, len(numbers)) for one in clusters]
     marks = np.asarray(values, dtype=np.float64)
-    return np.bincount(places, marks - marks.mean()) / len(marks)
+    return np.bincount(numbered(clusters), marks - marks.mean()) / len(marks)
 
 
 def share(values: ArrayLike, clusters: Sequence[Hashable]) -> Estimate:

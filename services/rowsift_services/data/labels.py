@@ -44,6 +44,7 @@ class Labels:
     """Those of one layout in one file. They are read once to find their `way`, and again if that changes any."""
 
     way: Way | None = None
+    certain: bool = False
     _first: int = 0
     _count: int = 0
     # How many labels each way can read, how many only it can, and how many it would read otherwise than they were.
@@ -97,6 +98,8 @@ class Labels:
         return self.way is not None and self._changes[self.way] > 0
 
     def notices(self, file: str) -> list[str]:
+        if self.certain and self.way != "shifted":
+            return []
         if self.way == "shifted":
             return [f"The labels of {file} count from {1 - self._first}, since only that fits all of them."]
         if self._fits["shifted"] == self._fits["number"] >= _TELLING and self.way != "text" and not self._first:

@@ -56,6 +56,7 @@ def _layouts(name: str, build: Callable[..., Row], *columns: str) -> list[Layout
 # The first match wins, so a layout stands before any other that needs only some of its columns.
 LAYOUTS = [
     *_layouts("review sheet", questions.reviewed, questions.SHEET),
+    *_layouts("review of rows", lambda fields, name, _: _text(fields, name), "row_hash drop"),
     *_layouts("preference", conversations.preference, "chosen rejected", "preferred_output non_preferred_output"),
     *_layouts("messages", conversations.messages, "messages"),
     *_layouts("sharegpt", conversations.messages, "conversations", "conversation"),

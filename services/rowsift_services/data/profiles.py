@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from rowsift._records import dumps
 from rowsift_services.data import turns
 from rowsift_services.data.rows import Conversation, Question, Row
-from rowsift_services.data.tables import Dataset
+from rowsift_services.data.tables import Dataset, shortened
 
 # Some text, and whether it is a target.
 Piece = tuple[str, bool]
@@ -51,12 +51,11 @@ def spread(lengths: ArrayLike) -> dict[str, int]:
 
 def shown(place: str, pieces: Sequence[Piece]) -> dict[str, Any]:
     """Short enough for a summary."""
-
-    def short(text: str) -> str:
-        return text if len(text) <= 2 * _PIECE_ENDS else f"{text[:_PIECE_ENDS]} [...] {text[-_PIECE_ENDS:]}"
-
     kept = [*pieces[:_PIECES], (" [...]", False)] if len(pieces) > _PIECES else pieces
-    return {"place": place, "pieces": [{"text": short(text), "target": target} for text, target in kept if text]}
+    return {
+        "place": place,
+        "pieces": [{"text": shortened(text, _PIECE_ENDS), "target": target} for text, target in kept if text],
+    }
 
 
 def _pieces(row: Row) -> list[Piece]:

@@ -9,12 +9,13 @@ from rowsift_services.data.rows import Question, Unusable
 
 # The column of a review sheet that holds the whole variant, out of a spreadsheet's reach.
 SHEET = "variant_json"
+CUE = "\nAnswer:"
 
 _OPTION = re.compile(r"((choice|option|opt|answer)_?\(?[a-j0-9]|\(?[a-j])[).:]?")
 
 
 def _cue(question: str) -> str:
-    return f"Question: {question}\nAnswer:"
+    return f"Question: {question}{CUE}"
 
 
 def _asked(fields: Fields, question: str) -> str:

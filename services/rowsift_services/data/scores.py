@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from rowsift.errors import InputError
-from rowsift_services.data import arrays, tables
+from rowsift_services.data import arrays, formats, tables
 from rowsift_services.data.fields import is_blank
-from rowsift_services.data.formats import Record, Source
+from rowsift_services.data.files import Record, Source
 
 
 def _has_score(columns: Collection[str]) -> bool:
@@ -27,7 +27,7 @@ def _has_score(columns: Collection[str]) -> bool:
 def _records(source: Source) -> Iterator[Record]:
     array = arrays.read(source)
     if array is None:
-        for record in source.records(_has_score):
+        for record in formats.records(source, _has_score):
             # DATE-LM's shards have one number under this name.
             if not _has_score(record.value) and isinstance(record.value.get("scores"), float):
                 record.value["score"] = record.value.pop("scores")

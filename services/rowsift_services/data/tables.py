@@ -1,6 +1,7 @@
 """A dataset as Parquet: each source record, untouched, beside its normalised row."""
 
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from rowsift._records import dumps, escaped
+from rowsift.errors import InputError
 from rowsift_services.data import rows
 from rowsift_services.data.rows import Row
 
@@ -57,6 +59,10 @@ class Entry:
     skipped: str | None
 
 
+def shortened(text: str, ends: int) -> str:
+    return text if len(text) <= 2 * ends else f"{text[:ends]} [...] {text[-ends:]}"
+
+
 def line(position: int, place: str, group: str, record: Mapping[str, Any], text: str, row: Row | str) -> dict[str, Any]:
     """One line of the table, from a row or from the reason why there is none."""
     cells = {
@@ -70,7 +76,7 @@ def line(position: int, place: str, group: str, record: Mapping[str, Any], text:
         try:
             whole = row.text
             size = 4 * len(row.ids) if isinstance(row, rows.Tokens) else len(whole)
-            preview = whole if len(whole) <= 2 * _PREVIEW else f"{whole[:_PREVIEW]} [...] {whole[-_PREVIEW:]}"
+            preview = shortened(whole, _PREVIEW)
             return {**cells, "kind": row.kind, "row": rows.to_json(row), "preview": preview, "size": size}
         except rows.Unusable as error:
             row = str(error)
@@ -123,17 +129,24 @@ class Dataset:
             yield from self._file.read_row_group(group).to_pylist()
 
     def entries(self, positions: Sequence[int] | None = None) -> list[Entry]:
-        """The entries at some ascending positions, reading only the parts of the file that hold them."""
+        found = []
+        for position, cells in self._take(positions, ["place", "group", "kind", "row", "skipped"]):
+            row = None if cells["skipped"] else rows.from_json(cells["kind"], cells["row"])
+            found.append(Entry(position, cells["place"], cells["group"], row, cells["skipped"]))
+        return found
+
+    def records(self, positions: Sequence[int] | None = None) -> Iterator[dict[str, Any]]:
+        """The user's own values."""
+        return (json.loads(cells["record"]) for _, cells in self._take(positions, ["record"]))
+
+    def _take(self, positions: Sequence[int] | None, names: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+        """The cells at some ascending positions, reading only the parts of the file that hold them."""
         wanted = np.arange(len(self)) if positions is None else np.asarray(positions, dtype=np.int64)
         groups = np.searchsorted(self._starts, wanted, side="right") - 1
-        entries = []
         for group in np.unique(groups):
             here = wanted[groups == group]
-            table = self._file.read_row_group(group, ["place", "group", "kind", "row", "skipped"])
-            for position, cells in zip(here.tolist(), table.take(here - self._starts[group]).to_pylist(), strict=True):
-                row = None if cells["skipped"] else rows.from_json(cells["kind"], cells["row"])
-                entries.append(Entry(position, cells["place"], cells["group"], row, cells["skipped"]))
-        return entries
+            table = self._file.read_row_group(group, names).take(here - self._starts[group])
+            yield from zip(here.tolist(), table.to_pylist(), strict=True)
 
     def chunks(self) -> Iterator[list[Entry]]:
         for start in range(0, len(self), GROUP_ROWS):
@@ -156,6 +169,15 @@ class Dataset:
             "kinds": dict(kinds),
             "skipped": sum(map(bool, self.values("skipped"))),
         }
+
+
+def check_any(
+    places: Iterable[str], reasons: Iterable[str | None], cause: str, remedy: str = "Mend the rows, or give others"
+) -> None:
+    """Fails if every row has a reason to be skipped, and names the first."""
+    rest = iter(reasons)
+    if (first := next(rest)) and all(rest):
+        raise InputError(f"{cause}. At {next(iter(places))}, {first}. {remedy}.")
 
 
 def describe_skipped(places: Iterable[str], reasons: Iterable[str | None], noun: str, verb: str) -> list[str]:

@@ -65,6 +65,10 @@ def tools(values: list[Any]) -> list[dict[str, Any]]:
     return [{"type": "function", "function": one} if "name" in one else one for one in values]
 
 
+def exchange(prompt: str, reply: str) -> list[Turn]:
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+
+
 def with_system(said: list[Turn], system: str | None) -> list[Turn]:
     """A conversation's own system prompt stands."""
     if system and not any(turn["role"] == "system" for turn in said):

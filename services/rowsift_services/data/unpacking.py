@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 
 from rowsift._records import format_of
 from rowsift.errors import InputError
-from rowsift_services.data.formats import Source
+from rowsift_services.data.files import Source
 from rowsift_services.runtime import settings
 
 # Any file may unpack into this much, however small it is.

@@ -13,6 +13,7 @@ from xml.etree.ElementTree import iterparse
 
 from rowsift.errors import InputError
 from rowsift_services.data import sheets
+from rowsift_services.data.files import Record, Source
 from rowsift_services.data.sheets import Cells, Header, Known
 
 _LAST_ROW = 1 << 20
@@ -23,7 +24,18 @@ _DOUBTS = {
 }
 
 
-class Workbook:
+def read(source: Source, known: Known) -> Iterator[Record]:
+    with source.open() as file:
+        book = _Workbook(source.name, file)
+        title, header = book.choose(known)
+        source.reading.update(sheet=title, header=header.number)
+        rows = islice(book.rows(title), header.skip, None)
+        for number, value in sheets.records(source.name, header, rows, padded=True):
+            yield source.record(f"row {number}", value)
+        source.notices[:] = book.notices(title)
+
+
+class _Workbook:
     def __init__(self, name: str, file: IO[bytes]) -> None:
         import openpyxl
 

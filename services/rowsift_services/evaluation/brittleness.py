@@ -1,6 +1,6 @@
 """HellaSwag-Pro's metrics, and how well two variant sets agree on the ranking of models."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from rowsift_services.data import intervals
 from rowsift_services.data.intervals import Estimate
+from rowsift_services.evaluation.ranking_metrics import spearman
+from rowsift_services.evaluation.statistics import ratio_marks
 
 METRICS = ("oa", "ara", "rla", "cra", "strict")
 _RESAMPLES = 1000
@@ -23,6 +25,11 @@ class Pairs:
     rows: NDArray[np.int64]
     original: Values
     variant: Values
+
+    @classmethod
+    def of(cls, lines: Sequence[Mapping[str, Any]]) -> "Pairs":
+        marks = (np.array([one[f"{name}_correct"] for one in lines], float) for name in ("original", "variant"))
+        return cls(np.array([one["original_row"] for one in lines]), *marks)
 
     def where(self, chosen: NDArray[np.bool_]) -> "Pairs":
         return Pairs(self.rows[chosen], self.original[chosen], self.variant[chosen])
@@ -41,12 +48,14 @@ def measure(pairs: Pairs) -> dict[str, Any]:
         "cra": intervals.share(pairs.original * pairs.variant, rows),
         "strict": intervals.share(original * (right == variants), numbers),
     }
-    return {
-        "originals": len(numbers),
-        "variants": len(rows),
-        "metrics": {name: one.value for name, one in estimates.items()},
-        "intervals": {name: [one.low, one.high] for name, one in estimates.items()},
-    }
+    return {"originals": len(numbers), "variants": len(rows), **intervals.reported(estimates)}
+
+
+def marks(pairs: Pairs, metric: str) -> Values:
+    """One for each original, with the metric as their mean, so that two models can be compared question by question."""
+    original, variants, right = _by_original(pairs, sorted(set(pairs.rows.tolist())))
+    ara, cra = (ratio_marks(one / variants, variants) for one in (right, original * right))
+    return {"oa": original, "ara": ara, "rla": original - ara, "cra": cra}[metric]
 
 
 def agreement(first: Sequence[Pairs], second: Sequence[Pairs]) -> dict[str, Any]:
@@ -60,7 +69,7 @@ def agreement(first: Sequence[Pairs], second: Sequence[Pairs]) -> dict[str, Any]
     ours, theirs = (np.stack([_resampled(one, numbers, weights) for one in side], -1) for side in (first, second))
     found: dict[str, Any] = {}
     for name, one, other in zip(METRICS, ours, theirs, strict=True):
-        value, *others = _spearman(one, other)
+        value, *others = spearman(one.T, other.T, tied=np.nan)
         if np.isnan(value) or np.isnan(others).all():
             found[name] = None
             continue
@@ -90,12 +99,3 @@ def _resampled(pairs: Pairs, numbers: list[int], weights: Values) -> Values:
         ara, cra = (weights @ one / (weights @ variants) for one in (right, original * right))
     # Rounded, so that models that tie do so exactly.
     return np.stack([oa, ara, oa - ara, cra, strict]).round(12)
-
-
-def _spearman(first: Values, second: Values) -> Values:
-    """Row by row; NaN where all models tie."""
-    from scipy.stats import rankdata
-
-    ours, theirs = (rankdata(one, axis=1) - (one.shape[1] + 1) / 2 for one in (first, second))
-    with np.errstate(invalid="ignore"):
-        return (ours * theirs).sum(1) / np.sqrt((ours**2).sum(1) * (theirs**2).sum(1))

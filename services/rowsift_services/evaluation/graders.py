@@ -16,9 +16,8 @@ from rowsift_services.plugins import Grader
 from rowsift_services.runtime.registry import Registry
 
 # A minus sign after a digit or a letter is a dash or a subtraction.
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])-)?(?:[0-9]*\.[0-9]+|[0-9]{1,3}(?:,[0-9]{3})+(?:\.[0-9]+)?|[0-9]+)(?:[eE][-+]?[0-9]{1,3})?"
-)
+SIGN = r"(?:(?<![\w)])-)?"
+_NUMBER = re.compile(SIGN + r"(?:[0-9]*\.[0-9]+|[0-9]{1,3}(?:,[0-9]{3})+(?:\.[0-9]+)?|[0-9]+)(?:[eE][-+]?[0-9]{1,3})?")
 _PATTERN_SECONDS = 5
 
 _GRADERS = Registry("rowsift.graders", "grader", Grader, partial(_plugin_files.configured, "grader"))

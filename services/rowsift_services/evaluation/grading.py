@@ -18,8 +18,8 @@ from rowsift_services.evaluation.prompts import until_last_reply
 from rowsift_services.plugins import Grader
 
 _THOUSANDS = re.compile(r"(?<=[0-9]),(?=[0-9])")
-# A minus sign after a digit or a letter is a dash or a subtraction.
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:[0-9]*\.[0-9]+|[0-9]+)")
+# Unlike the grader `number`, GSM8K's rule drops any comma between digits, and reads no exponent.
+_DECIMAL = re.compile(graders.SIGN + r"(?:[0-9]*\.[0-9]+|[0-9]+)")
 _ANSWER = re.compile(r"the answer is:?(?=\s*(.*))", re.IGNORECASE)
 # The surer cues come first. What follows one is only looked at, since it may hold another.
 _CUES = [
@@ -113,7 +113,7 @@ def grade(question: Question, text: str, *, last: bool = False) -> Grade:
     """`last` is for a model that ends with its answer. A base model goes on after its own."""
     expected = question.answer or ""
     if question.grader == "number":
-        numbers = _NUMBER.findall(_THOUSANDS.sub("", graders.signed(text)))
+        numbers = _DECIMAL.findall(_THOUSANDS.sub("", graders.signed(text)))
         right = bool(numbers) and Decimal(numbers[-1]) == Decimal(expected.replace(",", ""))
         return Grade(right, numbers[-1] if numbers else None)
     lines = [line for line in _ANSWER.findall(text) if not last or not line.startswith(".")]
@@ -127,6 +127,6 @@ def grade(question: Question, text: str, *, last: bool = False) -> Grade:
 
 def _comparable(text: str, expected: str) -> str:
     """Case and punctuation are ignored, unless the answer is made of punctuation, or is a number with its sign."""
-    if _NUMBER.fullmatch(expected.strip()) or not any(map(str.isalnum, expected)):
+    if _DECIMAL.fullmatch(expected.strip()) or not any(map(str.isalnum, expected)):
         return "".join(text.split()).rstrip(".")
     return " ".join(text.casefold().translate(str.maketrans("", "", string.punctuation)).split())

@@ -1,18 +1,19 @@
 """Puts test items to a model behind OpenAI's chat API."""
 
 import threading
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from rowsift.errors import PreconditionError
+from rowsift_services.data.questions import CUE
 from rowsift_services.data.rows import Conversation, Question, Row, Unusable
 from rowsift_services.data.tables import Entry
 from rowsift_services.data.turns import with_system
 from rowsift_services.evaluation.items import Item
 from rowsift_services.evaluation.marking import Marking
-from rowsift_services.runtime.endpoints import Endpoint, Refusal
+from rowsift_services.runtime.endpoints import Endpoint, Refusal, at_once
 from rowsift_services.runtime.failures import Interrupted
 from rowsift_services.runtime.store import canonical, digest_of
 
@@ -51,8 +52,7 @@ class AskEndpoint(Marking):
     @cached_property
     def _endpoint(self) -> Endpoint:
         endpoint = Endpoint(self.spec.endpoint or "")
-        if endpoint.identity != self.job.request()["versions"]["outside"]:
-            raise PreconditionError(f"{endpoint.noun} has another model since this job began. Run the command again.")
+        self.check_versions(endpoint.noun, outside=endpoint.identity)
         return endpoint
 
     @cached_property
@@ -63,7 +63,7 @@ class AskEndpoint(Marking):
     def _messages(self, row: Row) -> list[dict[str, str]]:
         if isinstance(row, Question):
             form = _BY_LETTER if row.choices else None if self.spec.grader else _BY_PHRASE
-            text = "\n\n".join(filter(None, (row.prompt.removesuffix("\nAnswer:").removesuffix("\nA:"), form)))
+            text = "\n\n".join(filter(None, (row.prompt.removesuffix(CUE).removesuffix("\nA:"), form)))
             turns = [{"role": "user", "content": text}]
         else:
             assert isinstance(row, Conversation)
@@ -89,20 +89,16 @@ class AskEndpoint(Marking):
                 self.store.create(key, canonical(self._ask(body, waiting)))
             return self.store.read_json(key)
 
-        pool = ThreadPoolExecutor(_AT_ONCE)
+        def report(done: int) -> None:
+            self.report(done / len(conversations))
+            self.stop_if_draining()
+
         try:
-            futures = [pool.submit(ask, one) for one in conversations]
-            while (state := wait(futures, 0.25, FIRST_EXCEPTION)).not_done:
-                for future in state.done:
-                    future.result()
-                self.report(len(state.done) / len(futures))
-                self.stop_if_draining()
-            return [future.result() for future in futures]
+            return at_once(ask, conversations, _AT_ONCE, report)
         finally:
             stopped.set()
-            pool.shutdown(wait=False, cancel_futures=True)
 
-    def _ask(self, body: dict[str, Any], waiting: Any) -> dict[str, Any]:
+    def _ask(self, body: dict[str, Any], waiting: Callable[[], None]) -> dict[str, Any]:
         endpoint, sampling = self._endpoint, dict(self._greedy)
         try:
             answer = endpoint.post("chat/completions", body | sampling, waiting)

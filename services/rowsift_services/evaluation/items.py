@@ -3,8 +3,10 @@
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from rowsift.errors import InputError
+from rowsift_services.runtime.manifests import Artifact
 
 ITEMS = "items.parquet"
 METRICS = ("acc", "acc_norm")
@@ -34,6 +36,10 @@ SCHEMA = pa.schema(
 
 # Some of the schema's columns. The others are null.
 Item = dict[str, Any]
+
+
+def read(result: Artifact) -> list[Item]:
+    return pq.read_table(result.path(ITEMS)).to_pylist()
 
 
 def log_probability(item: Item) -> float:

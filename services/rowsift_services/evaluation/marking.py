@@ -4,7 +4,6 @@ import json
 import math
 from collections import Counter, defaultdict
 from functools import cached_property
-from itertools import islice
 from typing import Any, Self
 
 import numpy as np
@@ -13,18 +12,20 @@ import pyarrow.parquet as pq
 from pydantic import Field, model_validator
 
 from rowsift._records import escaped
-from rowsift.errors import InputError, PreconditionError
+from rowsift.errors import InputError
 from rowsift_services.data import tables
-from rowsift_services.data.intervals import Estimate
+from rowsift_services.data.intervals import Estimate, reported
 from rowsift_services.data.rows import Unusable
 from rowsift_services.data.tables import Dataset, Entry
+from rowsift_services.data.tasks import DataTask
 from rowsift_services.evaluation import graders, grading, items, statistics
 from rowsift_services.evaluation.items import Item
 from rowsift_services.evaluation.prompts import Mode, Prompter
 from rowsift_services.modeling.settings import Encoding, Precision
 from rowsift_services.plugins import Grader
 from rowsift_services.runtime import registry
-from rowsift_services.runtime.tasks import Spec, Stage, Task
+from rowsift_services.runtime.ids import DatasetId, ModelId
+from rowsift_services.runtime.tasks import Spec, Stage
 
 _MIN_SHARD_ITEMS = 32
 # Its exponential is near the largest number that JSON readers hold.
@@ -32,13 +33,13 @@ _HIGHEST_LOSS = 700
 
 
 class EvaluateSpec(Spec):
-    benchmark: str
-    model: str | None = None
+    benchmark: DatasetId
+    model: ModelId | None = None
     endpoint: str | None = None
-    predictions: str | None = None
+    predictions: DatasetId | None = None
     mode: Mode | None = None
     limit: int | None = Field(default=None, ge=1)
-    examples: str | None = None
+    examples: DatasetId | None = None
     shots: int | None = None
     max_new_tokens: int | None = Field(default=None, ge=1)
     precision: Precision = "auto"
@@ -62,7 +63,7 @@ class EvaluateSpec(Spec):
         return self
 
 
-class Marking(Task[EvaluateSpec]):
+class Marking(DataTask[EvaluateSpec]):
     kind = "evaluate"
     spec_type = EvaluateSpec
     # A base model never stops, so DATE-LM takes the first answer and grades one that was cut off as it stands.
@@ -83,48 +84,44 @@ class Marking(Task[EvaluateSpec]):
     def run(self, stage: int, shard: int) -> bytes:
         positions = self._shards[shard]
         entries = self.benchmark.entries(positions)
-        marked, texts = self.answer(entries), islice(self.benchmark.values("record"), positions.start, positions.stop)
-        for item, entry, text in zip(marked, entries, texts, strict=True):
+        marked = self.answer(entries)
+        for item, entry, record in zip(marked, entries, self.benchmark.records(positions), strict=True):
             if entry.row and "output" in item and "acc" not in item:
                 item["output"] = output = escaped(item["output"])
                 finished = not (self.ends_with_answer and item["cut_off"])
                 try:
                     item |= grading.mark(
-                        entry.row, output, self._grader, json.loads(text), finished=finished, last=self.ends_with_answer
+                        entry.row, output, self._grader, record, finished=finished, last=self.ends_with_answer
                     )
                 except Unusable as error:
                     item["skipped"] = str(error)
         return json.dumps(marked).encode()
 
     def finish(self) -> str:
-        if self.spec.examples:
-            self.input(self.spec.examples, "dataset")
         marked: list[Item] = [item for record in self.records(0) for item in json.loads(record)]
         hashes, groups, places = (self.benchmark.column(name) for name in ("row_hash", "group", "place"))
         for row, item in enumerate(marked):
             item |= {"row": row, "row_hash": hashes[row], "group": groups[row]}
         reasons = [item.get("skipped") for item in marked]
-        if all(reasons):
-            raise InputError(f"No test item can be marked. At {places[0]}, {reasons[0]}. Give questions with answers.")
+        tables.check_any(places, reasons, "No test item can be marked", "Give questions with answers")
         usable = [item for item in marked if not item.get("skipped")]
         flagged = {flag: sum(bool(item.get(flag)) for item in usable) for flag in ("cut", "cut_off", "unparsed")}
         notices = tables.describe_skipped(places, reasons, "items", "are left out") + self._remarks(usable, flagged)
         if len(reached := set(groups[: len(marked)])) < len(set(groups)):
             notices.append(f"--limit takes the first items, which cover {len(reached)} of {len(set(groups))} subjects.")
-        for sentence in notices:
-            self.job.add_notice(sentence)
+        self.job.add_notice(*notices)
         pq.write_table(pa.Table.from_pylist(marked, items.SCHEMA), self.scratch / items.ITEMS)
         summary = {"items": len(usable), "skipped": len(marked) - len(usable), **flagged}
         return self.publish("result", summary | self.about() | _measures(usable))
 
     @cached_property
     def benchmark(self) -> Dataset:
-        return Dataset(self.input(self.spec.benchmark, "dataset").path(tables.ROWS))
+        return self.dataset(self.spec.benchmark)
 
     @cached_property
     def prompter(self) -> Prompter:
         spec = self.spec
-        examples = Dataset(self.input(spec.examples, "dataset").path(tables.ROWS)).entries() if spec.examples else []
+        examples = self.dataset(spec.examples).entries() if spec.examples else []
         return Prompter(spec.mode, examples, spec.shots, graded=bool(spec.grader))
 
     @cached_property
@@ -136,8 +133,7 @@ class Marking(Task[EvaluateSpec]):
         if not self.spec.grader:
             return None
         grader = graders.build(self.spec.grader, self.spec.grader_options)
-        if registry.version(type(grader)) != self.job.request()["versions"]["grader"]:
-            raise PreconditionError(f"The code of {self.spec.grader} has changed since the server started. Restart it.")
+        self.check_versions(f"The grader {self.spec.grader!r}", grader=registry.version(type(grader)))
         return grader
 
     def _remarks(self, usable: list[Item], flagged: dict[str, int]) -> list[str]:
@@ -163,7 +159,7 @@ def _measures(marked: list[Item]) -> dict[str, Any]:
 
     modes, more = sorted({item["mode"] for item in marked}), {}
     if modes == ["loss"]:
-        loss = statistics.loss(statistics.loss_marks(column("loss"), column("tokens")))
+        loss = statistics.loss(statistics.ratio_marks(column("loss"), column("tokens")))
         perplexity = Estimate(*(math.exp(min(one, _HIGHEST_LOSS)) for one in (loss.value, loss.low, loss.high)))
         estimates, more = {"loss": loss, "perplexity": perplexity}, {"tokens": int(column("tokens").sum())}
     else:
@@ -177,10 +173,4 @@ def _measures(marked: list[Item]) -> dict[str, Any]:
         if "generation" in modes:
             more = {"right": int((answered == 1).sum()), "wrong": int((answered < 1).sum())}
             estimates |= {"acc_answered": statistics.accuracy(answered)} if len(answered) else {}
-    return {
-        "metrics": {name: one.value for name, one in estimates.items()},
-        "intervals": {name: [one.low, one.high] for name, one in estimates.items()},
-        "modes": modes,
-        "shots": max(item["shots"] for item in marked),
-        **more,
-    }
+    return reported(estimates) | {"modes": modes, "shots": max(item["shots"] for item in marked), **more}

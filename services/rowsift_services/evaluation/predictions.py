@@ -1,14 +1,13 @@
 """Grades answers that were saved elsewhere."""
 
-import json
 from functools import cached_property
 from typing import Any
 
 from rowsift.errors import InputError
-from rowsift_services.data import layouts, tables
+from rowsift_services.data import layouts
 from rowsift_services.data.fields import Fields
 from rowsift_services.data.rows import Prediction, Unusable
-from rowsift_services.data.tables import Dataset, Entry
+from rowsift_services.data.tables import Entry
 from rowsift_services.evaluation.items import Item
 from rowsift_services.evaluation.marking import Marking
 
@@ -37,9 +36,10 @@ class GradePredictions(Marking):
     def _saved(self) -> dict[int, tuple[str, Prediction]]:
         """By their items' positions. One that repeats its item's text may have put a prompt around it."""
         found = self._joined()
-        for position, (text, there) in enumerate(zip(*map(self.benchmark.values, ("record", "place")), strict=True)):
+        items = zip(self.benchmark.records(), self.benchmark.values("place"), strict=True)
+        for position, (record, there) in enumerate(items):
             place, saved = found.get(position, ("", None))
-            item = layouts.folded(json.loads(text)) if saved and saved.asked else {}
+            item = layouts.folded(record) if saved and saved.asked else {}
             for name, asked in saved.asked.items() if saved else ():
                 if isinstance(own := item.get(name), str) and " ".join(own.split()) not in " ".join(asked.split()):
                     raise InputError(f"{place} answers another {name} than {there}. Give both files an `id` column.")
@@ -47,7 +47,7 @@ class GradePredictions(Marking):
 
     def _joined(self) -> dict[int, tuple[str, Prediction]]:
         saved = []
-        for entry in Dataset(self.input(self.spec.predictions or "", "dataset").path(tables.ROWS)).entries():
+        for entry in self.dataset(self.spec.predictions or "").entries():
             if not isinstance(entry.row, Prediction):
                 cause = entry.skipped or "it was not read as predictions"
                 raise InputError(f"{entry.place} has no prediction: {cause}. Give the text in a column `prediction`.")
@@ -74,7 +74,7 @@ class GradePredictions(Marking):
 
     def _ids(self) -> dict[str, int]:
         try:
-            records = (Fields(layouts.folded(json.loads(text))) for text in self.benchmark.values("record"))
+            records = (Fields(layouts.folded(record)) for record in self.benchmark.records())
             ids = {fields.text("id").strip().removesuffix(".0"): n for n, fields in enumerate(records)}
         except Unusable:
             ids = {}

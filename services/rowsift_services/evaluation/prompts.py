@@ -7,12 +7,12 @@ from typing import Literal
 
 from rowsift.errors import InputError
 from rowsift_services.data import turns
+from rowsift_services.data.questions import CUE
 from rowsift_services.data.rows import Conversation, Question, Row, Text, Unusable
 from rowsift_services.data.tables import Entry
 
 Mode = Literal["likelihood", "letter", "generation", "loss"]
 
-_CUE = "\nAnswer:"
 _GENERATION_SHOTS = 8
 
 
@@ -84,6 +84,6 @@ def _lettered(row: Question) -> Question:
     if not 0 < len(row.choices) <= len(ascii_uppercase):
         raise Unusable("it does not have from 2 to 26 choices to give letters to")
     letters = list(ascii_uppercase[: len(row.choices)])
-    stem = row.prompt.removesuffix(_CUE) if row.suffix is None else row.question
+    stem = row.prompt.removesuffix(CUE) if row.suffix is None else row.question
     listed = "".join(f"\n{letter}. {choice}" for letter, choice in zip(letters, row.choices, strict=True))
-    return replace(row, prompt=f"{stem.strip()}{listed}{_CUE}", choices=letters, suffix=None)
+    return replace(row, prompt=f"{stem.strip()}{listed}{CUE}", choices=letters, suffix=None)

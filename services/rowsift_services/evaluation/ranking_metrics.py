@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from rowsift_services.data.intervals import numbered
 from rowsift_services.evaluation import resampling
 from rowsift_services.evaluation.resampling import Figure, Floats, Ints
 
@@ -58,18 +59,18 @@ def retrieval(scores: Floats, row_keys: Ints, reference_keys: Ints) -> dict[str,
         f"recall_at_{CUTOFF}": np.array([recall_at(CUTOFF, column, row_keys == key) for column, key in pairs]),
         "mrr": np.array([reciprocal_rank(column, row_keys == key) for column, key in pairs]),
     }
-    clusters = resampling.numbered(reference_keys.tolist())
+    clusters = numbered(reference_keys.tolist())
     weights = np.array([counts[clusters] for counts in resampling.draws(np.zeros(clusters.max() + 1, np.int64))])
     return {name: Figure(float(one.mean()), weights @ one / weights.sum(1)) for name, one in values.items()}
 
 
-def spearman(first: Floats, second: Floats) -> Floats:
-    """Column by column. A column that never changes predicts nothing, and gets 0."""
+def spearman(first: Floats, second: Floats, tied: float = 0) -> Floats:
+    """Column by column. A column that never changes predicts nothing, and gets `tied`."""
     from scipy.stats import rankdata
 
     one, other = (rankdata(values, axis=0) - (len(values) + 1) / 2 for values in (first, second))
     spread = np.sqrt((one**2).sum(0) * (other**2).sum(0))
-    return np.divide((one * other).sum(0), spread, out=np.zeros(len(spread)), where=spread > 0)
+    return np.divide((one * other).sum(0), spread, out=np.full(len(spread), float(tied)), where=spread != 0)
 
 
 def datamodeling(scores: Floats, subsets: Mask, outcomes: Floats) -> dict[str, Figure]:

@@ -1,26 +1,27 @@
 """The job that grades scores against what is known about the rows."""
 
-import json
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
-import pyarrow.parquet as pq
 from pydantic import Field, model_validator
 
 from rowsift.errors import InputError
 from rowsift_services.data import tables
+from rowsift_services.data.intervals import numbered
 from rowsift_services.data.rows import Conversation
 from rowsift_services.data.scores import read_columns, scores_for
 from rowsift_services.data.tables import Dataset, Entry
+from rowsift_services.data.tasks import DataTask
 from rowsift_services.evaluation import items, ranking_metrics, resampling
 from rowsift_services.evaluation.ranking_metrics import Mask
 from rowsift_services.evaluation.resampling import Figure, Floats
-from rowsift_services.runtime.tasks import Spec, Task
+from rowsift_services.runtime.ids import DatasetId, ResultId, ScoresId
+from rowsift_services.runtime.tasks import Spec
 
 # From one method's scores to its figures.
-_Grader = Callable[[Floats], dict[str, Figure]]
+_Measure = Callable[[Floats], dict[str, Figure]]
 
 
 class Detection(Spec):
@@ -33,13 +34,13 @@ class Retrieval(Spec):
 
 
 class Retraining(Spec):
-    results: list[str] = Field(min_length=3)
+    results: list[ResultId] = Field(min_length=3)
 
 
 class GradeSpec(Spec):
-    pool: str
-    scores: list[str] = Field(min_length=1)
-    references: str | None = None
+    pool: DatasetId
+    scores: list[ScoresId] = Field(min_length=1)
+    references: DatasetId | None = None
     detection: Detection | None = None
     retrieval: Retrieval | None = None
     retraining: Retraining | None = None
@@ -53,7 +54,7 @@ class GradeSpec(Spec):
         return self
 
 
-class GradeScores(Task[GradeSpec]):
+class GradeScores(DataTask[GradeSpec]):
     kind = "grade-scores"
     spec_type = GradeSpec
 
@@ -74,14 +75,11 @@ class GradeScores(Task[GradeSpec]):
 
     @cached_property
     def _pool(self) -> Dataset:
-        return self._dataset(self.spec.pool)
+        return self.dataset(self.spec.pool)
 
     @cached_property
     def _references(self) -> Dataset:
-        return self._dataset(self.spec.references or "")
-
-    def _dataset(self, artifact_id: str) -> Dataset:
-        return Dataset(self.input(artifact_id, "dataset").path(tables.ROWS))
+        return self.dataset(self.spec.references or "")
 
     def _scores(self, artifact_id: str) -> Floats:
         """[rows] for detection, and otherwise [rows, references]."""
@@ -100,10 +98,10 @@ class GradeScores(Task[GradeSpec]):
             raise InputError(f"{artifact.id} was scored against other references. Give those, or score again.")
         return columns
 
-    def _detection(self, truth: Detection) -> tuple[_Grader, dict[str, int]]:
+    def _detection(self, truth: Detection) -> tuple[_Measure, dict[str, int]]:
         labels = [one for (one,) in _labels(self._pool, [truth.column], "pool")]
         positive = np.array([one == _text(truth.value) for one in labels])
-        clusters = resampling.numbered([_prompt(entry) for chunk in self._pool.chunks() for entry in chunk])
+        clusters = numbered([_prompt(entry) for chunk in self._pool.chunks() for entry in chunk])
         if len(set(clusters[positive])) < 2 or positive.all():
             seen = ", ".join(repr(one[:40]) for one in sorted(set(filter(None, labels)))[:8])
             raise InputError(
@@ -115,7 +113,7 @@ class GradeScores(Task[GradeSpec]):
         grade = partial(ranking_metrics.detection, positive=positive, clusters=clusters)
         return grade, {"positives": int(positive.sum())}
 
-    def _retrieval(self, columns: list[str]) -> tuple[_Grader, dict[str, int]]:
+    def _retrieval(self, columns: list[str]) -> tuple[_Measure, dict[str, int]]:
         rows, wanted = _labels(self._pool, columns, "pool"), _labels(self._references, columns, "references")
         present, names = set(rows), " and ".join(columns)
         for key, place in zip(wanted, self._references.values("place"), strict=True):
@@ -124,11 +122,11 @@ class GradeScores(Task[GradeSpec]):
                 raise InputError(f"The reference at {place} has no evidence: {cause}. Mend or remove it.")
         if len(set(wanted)) < 2:
             raise InputError(f"All references have the same {names}, and an interval needs two facts. Add another.")
-        keys = resampling.numbered([*rows, *wanted])
+        keys = numbered([*rows, *wanted])
         grade = partial(ranking_metrics.retrieval, row_keys=keys[: len(rows)], reference_keys=keys[len(rows) :])
         return grade, {"references": len(wanted), "facts": len(set(wanted))}
 
-    def _retraining(self, results: list[str]) -> tuple[_Grader, dict[str, int]]:
+    def _retraining(self, results: list[str]) -> tuple[_Measure, dict[str, int]]:
         trials = [self._trial(one) for one in results]
         subsets, outcomes = np.array([rows for rows, _ in trials]), np.array([values for _, values in trials])
         if len(set(subsets.sum(1))) > 1:
@@ -141,11 +139,11 @@ class GradeScores(Task[GradeSpec]):
         """The rows that a result's model was trained on, and each reference's log-probability."""
         self.report()
         result = self.input(result_id, "result")
-        marked = pq.read_table(result.path(items.ITEMS)).to_pylist()
+        marked = items.read(result)
         if [one["row_hash"] for one in marked] != self._references.column("row_hash"):
             raise InputError(f"{result_id} is not a result on the references. Evaluate its model on all of them.")
         data = self.input(result.spec["model"], "model").spec.get("data")
-        subset = _identities(self._dataset(data)) if data else []
+        subset = _identities(self.dataset(data)) if data else []
         chosen = set(subset)
         rows = np.array([one in chosen for one in _identities(self._pool)])
         if not subset or rows.sum() != len(subset):
@@ -173,7 +171,7 @@ def _text(value: Any) -> str:
 def _labels(data: Dataset, columns: Sequence[str], noun: str) -> list[tuple[str, ...]]:
     seen: dict[str, None] = {}
     labels = []
-    for record in map(json.loads, data.values("record")):
+    for record in data.records():
         seen.update(dict.fromkeys(record))
         labels.append(tuple(_text(record.get(name)) for name in columns))
     for name in columns:

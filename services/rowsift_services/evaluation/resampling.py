@@ -1,13 +1,13 @@
 """Bootstrap intervals. The draws depend only on what is resampled, so the figures of two methods can be paired."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rowsift_services.data.intervals import QUANTILE, Estimate
+from rowsift_services.data.intervals import QUANTILE, Estimate, reported
 from rowsift_services.evaluation.statistics import judged
 
 REPLICATES = 1000
@@ -32,12 +32,6 @@ def mean(figures: Sequence[Figure]) -> Figure:
     return Figure(float(np.mean([one.value for one in figures])), np.mean([one.replicates for one in figures], axis=0))
 
 
-def numbered(keys: Sequence[Hashable]) -> Ints:
-    """Equal keys get one number, in order of first appearance."""
-    numbers: dict[Hashable, int] = {}
-    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.int64)
-
-
 def draws(strata: Ints, stream: int = 0) -> Iterator[Ints]:
     """For each replicate, how often each unit is drawn. Every stratum keeps its size."""
     order = np.argsort(strata, kind="stable")
@@ -51,15 +45,12 @@ def described(results: Sequence[Mapping[str, Figure]]) -> dict[str, Any]:
     """The summary of a comparison. Each result's first figure is its headline."""
     headline = next(iter(results[0]))
     best = max(results, key=lambda one: one[headline].value)
-    found = []
-    for one in results:
-        estimates = {name: figure.estimate() for name, figure in one.items()}
-        found.append(
-            {
-                "metrics": {name: estimate.value for name, estimate in estimates.items()},
-                "intervals": {name: [estimate.low, estimate.high] for name, estimate in estimates.items()},
-                "replicates": one[headline].replicates.round(4).tolist(),
-                "versus_best": None if one is best else judged((one[headline] - best[headline]).estimate()),
-            }
-        )
+    found = [
+        reported({name: figure.estimate() for name, figure in one.items()})
+        | {
+            "replicates": one[headline].replicates.round(4).tolist(),
+            "versus_best": None if one is best else judged((one[headline] - best[headline]).estimate()),
+        }
+        for one in results
+    ]
     return {"headline": headline, "results": found}

@@ -1,6 +1,5 @@
 """The job that sets results on variants beside results on their originals."""
 
-import json
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -9,22 +8,23 @@ import pyarrow.parquet as pq
 from pydantic import Field, model_validator
 
 from rowsift.errors import InputError
-from rowsift_services.data import tables
-from rowsift_services.evaluation import brittleness
+from rowsift_services.data.tasks import DataTask
+from rowsift_services.evaluation import brittleness, items
 from rowsift_services.evaluation.brittleness import Pairs
-from rowsift_services.evaluation.items import ITEMS, Item
+from rowsift_services.evaluation.items import Item
+from rowsift_services.runtime.ids import ResultId
 from rowsift_services.runtime.manifests import Artifact
-from rowsift_services.runtime.tasks import Spec, Task
+from rowsift_services.runtime.tasks import Spec
 from rowsift_services.variants import catalog
 
-_PAIRS = "pairs.parquet"
+PAIRS = "pairs.parquet"
 _MIN_RANKED = 3
 
 
 class ModelResults(Spec):
     name: str
-    originals: str
-    variants: list[str] = Field(min_length=1, max_length=2)
+    originals: ResultId
+    variants: list[ResultId] = Field(min_length=1, max_length=2)
 
 
 class RobustnessSpec(Spec):
@@ -38,7 +38,7 @@ class RobustnessSpec(Spec):
         return self
 
 
-class MeasureRobustness(Task[RobustnessSpec]):
+class MeasureRobustness(DataTask[RobustnessSpec]):
     kind = "robustness"
     spec_type = RobustnessSpec
 
@@ -47,10 +47,10 @@ class MeasureRobustness(Task[RobustnessSpec]):
         sets, all_pairs = [], []
         for number in range(len(models[0].variants)):
             dataset = self._dataset(number)
-            rows = [json.loads(one) for one in tables.Dataset(dataset.path(tables.ROWS)).column("record")]
+            rows = list(self.dataset(dataset.id).records())
             marks = self._marks(number, rows)
             types = np.array([one["type"] for one in marks[0]])
-            pairs = [_pairs(own) for own in marks]
+            pairs = [Pairs.of(own) for own in marks]
             figures = [
                 {
                     "name": model.name,
@@ -63,7 +63,7 @@ class MeasureRobustness(Task[RobustnessSpec]):
             sets.append({**known, "models": figures})
             all_pairs.append(pairs)
             lines += [line for own in marks for line in own]
-        pq.write_table(pa.Table.from_pylist(lines), self.scratch / _PAIRS)
+        pq.write_table(pa.Table.from_pylist(lines), self.scratch / PAIRS)
         plain, first = self.input(models[0].originals, "result").summary, sets[0]["models"][0]
         if "shuffle" in {name for one in sets for name in one["types"]} and "likelihood" in plain["modes"]:
             self.job.add_notice(
@@ -83,7 +83,9 @@ class MeasureRobustness(Task[RobustnessSpec]):
             if (ours["benchmark"], theirs["benchmark"]) != (dataset.spec.get("benchmark"), dataset.id) or (
                 "variants" not in dataset.spec
             ):
-                raise InputError(f"The results of {one.name} are not on a benchmark and on variants joined to it.")
+                raise InputError(
+                    f"The results of {one.name} are not on a benchmark and on variants joined to it. Evaluate on both."
+                )
             if any(ours[key] != theirs[key] for key in ("model", "mode", "examples", "shots", "encoding")):
                 raise InputError(f"{one.name} was asked originals and variants differently. Use the same settings.")
         return dataset
@@ -121,13 +123,12 @@ class MeasureRobustness(Task[RobustnessSpec]):
         ]
 
     def _choice(self, item: Item, choices: list[str]) -> int:
-        if self.spec.metric == "acc" or item["mode"] == "letter":
+        if self.spec.metric == "acc" or item["mode"] != "likelihood":
             return item["choice"]
         return int((np.array(item["log_probabilities"]) / [len(one) for one in choices]).argmax())
 
     def _items(self, result: str) -> dict[int, Item]:
-        marked = pq.read_table(self.input(result, "result").path(ITEMS)).to_pylist()
-        return {one["row"]: one for one in marked if not one["skipped"]}
+        return {one["row"]: one for one in items.read(self.input(result, "result")) if not one["skipped"]}
 
     def _agreement(self, sets: list[list[Pairs]]) -> dict[str, Any] | None:
         if len(sets) < 2:
@@ -142,8 +143,3 @@ class MeasureRobustness(Task[RobustnessSpec]):
                 "Some of their disagreement is about the questions and not the variants."
             )
         return brittleness.agreement(*sets)
-
-
-def _pairs(lines: list[dict[str, Any]]) -> Pairs:
-    original, variant = (np.array([one[f"{name}_correct"] for one in lines], float) for name in ("original", "variant"))
-    return Pairs(np.array([one["original_row"] for one in lines]), original, variant)

@@ -3,12 +3,13 @@
 from typing import Literal, Self
 
 import numpy as np
-import pyarrow.parquet as pq
 from pydantic import Field, model_validator
 
 from rowsift.errors import InputError
+from rowsift_services.data.intervals import numbered
 from rowsift_services.evaluation import items, resampling, statistics
 from rowsift_services.evaluation.resampling import REPLICATES, Figure, Floats, Ints
+from rowsift_services.runtime.ids import ResultId
 from rowsift_services.runtime.tasks import Spec, Task
 
 _MEAN = "mean"
@@ -20,7 +21,7 @@ class Measure(Spec):
 
 
 class Run(Spec):
-    results: list[str]
+    results: list[ResultId]
 
 
 class RunsSpec(Spec):
@@ -66,8 +67,7 @@ class CompareRuns(Task[RunsSpec]):
         marks, first = [], None
         for result in results:
             self.report()
-            table = pq.read_table(self.input(result, "result").path(items.ITEMS))
-            marked = [one for one in table.to_pylist() if not one["skipped"]]
+            marked = [one for one in items.read(self.input(result, "result")) if not one["skipped"]]
             first = first or marked
             if [one["row_hash"] for one in marked] != [one["row_hash"] for one in first]:
                 raise InputError(f"{result} covers other items than {results[0]}. Evaluate both on the same.")
@@ -76,7 +76,7 @@ class CompareRuns(Task[RunsSpec]):
             else:
                 marks.append([one[measure.metric.removesuffix("_macro")] for one in marked])
         groups = [one["group"] if measure.metric == "acc_macro" else "" for one in first or []]
-        return np.array(marks, dtype=np.float64), resampling.numbered(groups)
+        return np.array(marks, dtype=np.float64), numbered(groups)
 
 
 def over_items(marks: Floats, groups: Ints, stream: int = 0) -> list[Figure]:

@@ -13,9 +13,9 @@ from rowsift_services.evaluation.comparison import Compare, CompareSpec
 from rowsift_services.evaluation.hosted import AskEndpoint
 from rowsift_services.evaluation.marking import EvaluateSpec, Marking
 from rowsift_services.evaluation.predictions import GradePredictions
-from rowsift_services.evaluation.rankings import GradeScores, GradeSpec
-from rowsift_services.evaluation.robustness import MeasureRobustness, RobustnessSpec
-from rowsift_services.evaluation.runs import CompareRuns, RunsSpec
+from rowsift_services.evaluation.rankings import GradeScores
+from rowsift_services.evaluation.robustness import MeasureRobustness
+from rowsift_services.evaluation.runs import CompareRuns
 from rowsift_services.evaluation.tasks import Evaluate, ImportTask, TaskSpec
 from rowsift_services.modeling.settings import ENCODER_VERSION
 from rowsift_services.runtime import diagnosis, manifests, registry, rpc
@@ -32,13 +32,9 @@ class Evaluation(evaluation_pb2_grpc.EvaluationServiceServicer):
         self._runner, self._store = runner, runner.store
 
     def Evaluate(self, request: pb.EvaluateRequest, context: object) -> pb.EvaluateResponse:
-        spec = rpc.parse(EvaluateSpec, request.spec)
+        spec = rpc.parse(EvaluateSpec, request.spec, self._store)
         benchmark = manifests.load(self._store, spec.benchmark, "dataset")
-        spec.benchmark = benchmark.id
-        spec.model = rpc.resolve(self._store, spec.model, "model")
-        spec.examples = rpc.resolve(self._store, spec.examples, "dataset")
         versions = _VERSIONS | ({"lm-eval": version("lm-eval")} if "task" in benchmark.summary else {})
-        spec.predictions = rpc.resolve(self._store, spec.predictions, "dataset")
         task: type[Marking] = Evaluate if spec.model else AskEndpoint if spec.endpoint else GradePredictions
         if "task" in benchmark.summary and not spec.model:
             raise InputError("An lm-eval task needs a model's weights. Give the benchmark as a file instead.")
@@ -54,7 +50,7 @@ class Evaluation(evaluation_pb2_grpc.EvaluationServiceServicer):
     def Compare(self, request: pb.CompareRequest, context: object) -> pb.CompareResponse:
         spec = rpc.parse(CompareSpec, request.spec)
         for ids in (spec.results, spec.controls, spec.fixed):
-            ids[:] = [rpc.resolve(self._store, one, "result") for one in ids]
+            ids[:] = [manifests.load(self._store, one, spec.kind).id for one in ids]
         return pb.CompareResponse(job=rpc.start(self._runner, Compare, spec, _VERSIONS, request))
 
     def ImportTask(self, request: pb.ImportTaskRequest, context: object) -> pb.ImportTaskResponse:
@@ -62,26 +58,13 @@ class Evaluation(evaluation_pb2_grpc.EvaluationServiceServicer):
         return pb.ImportTaskResponse(job=rpc.job_message(self._runner, job))
 
     def MeasureRobustness(self, request: pb.MeasureRobustnessRequest, context: object) -> pb.MeasureRobustnessResponse:
-        spec = rpc.parse(RobustnessSpec, request.spec)
-        for one in spec.models:
-            one.originals = rpc.resolve(self._store, one.originals, "result")
-            one.variants = [rpc.resolve(self._store, result, "result") for result in one.variants]
-        return pb.MeasureRobustnessResponse(job=rpc.start(self._runner, MeasureRobustness, spec, _VERSIONS, request))
+        return pb.MeasureRobustnessResponse(job=rpc.begin(self._runner, MeasureRobustness, _VERSIONS, request))
 
     def GradeScores(self, request: pb.GradeScoresRequest, context: object) -> pb.GradeScoresResponse:
-        spec = rpc.parse(GradeSpec, request.spec)
-        spec.pool = rpc.resolve(self._store, spec.pool, "dataset")
-        spec.references = rpc.resolve(self._store, spec.references, "dataset")
-        spec.scores = [rpc.resolve(self._store, one, "scores") for one in spec.scores]
-        if spec.retraining:
-            spec.retraining.results = [rpc.resolve(self._store, one, "result") for one in spec.retraining.results]
-        return pb.GradeScoresResponse(job=rpc.start(self._runner, GradeScores, spec, _VERSIONS, request))
+        return pb.GradeScoresResponse(job=rpc.begin(self._runner, GradeScores, _VERSIONS, request))
 
     def CompareRuns(self, request: pb.CompareRunsRequest, context: object) -> pb.CompareRunsResponse:
-        spec = rpc.parse(RunsSpec, request.spec)
-        for run in (*spec.runs, *spec.controls):
-            run.results = [rpc.resolve(self._store, one, "result") for one in run.results]
-        return pb.CompareRunsResponse(job=rpc.start(self._runner, CompareRuns, spec, _VERSIONS, request))
+        return pb.CompareRunsResponse(job=rpc.begin(self._runner, CompareRuns, _VERSIONS, request))
 
 
 def mount(server: grpc.Server, runner: Runner) -> list[str]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from rowsift.errors import InputError
 from rowsift_services.data.intervals import QUANTILE, Estimate, wilson
 
-# One value for each test item: from 0 to 1, or its part in a loss.
+# One value for each test item: from 0 to 1, or its part in a ratio.
 Marks = NDArray[np.float64]
 
 
@@ -17,10 +17,10 @@ def accuracy(marks: Marks) -> Estimate:
     return wilson(float(marks.mean()), len(marks))
 
 
-def loss_marks(losses: Marks, tokens: Marks) -> Marks:
-    """The mean over all tokens is a ratio. These have it as their mean, and its variance by the delta method."""
-    overall = np.average(losses, weights=tokens)
-    return overall + (losses - overall) * tokens / tokens.mean()
+def ratio_marks(means: Marks, sizes: Marks) -> Marks:
+    """A mean over all tokens or variants is a ratio. These have its mean, and its variance by the delta method."""
+    overall = np.average(means, weights=sizes)
+    return overall + (means - overall) * sizes / sizes.mean()
 
 
 def loss(marks: Marks) -> Estimate:

@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 from rowsift.errors import InputError
 from rowsift_services.data import tables
-from rowsift_services.data.tables import Dataset, Entry
+from rowsift_services.data.tables import Entry
+from rowsift_services.data.tasks import DataTask
 from rowsift_services.evaluation import harness
 from rowsift_services.evaluation.items import Item
 from rowsift_services.evaluation.marking import Marking
 from rowsift_services.modeling.settings import Encoding
-from rowsift_services.runtime import device, models
-from rowsift_services.runtime.tasks import Spec, Task
+from rowsift_services.runtime import models
+from rowsift_services.runtime.tasks import Spec
 
 if TYPE_CHECKING:
-    from rowsift_services.evaluation.judging import Judge
+    from rowsift_services.evaluation.examining import Examiner
     from rowsift_services.modeling.encoding import Vocabulary
     from rowsift_services.modeling.model import LanguageModel
 
@@ -24,32 +25,27 @@ class TaskSpec(Spec):
     name: str
 
 
-class ImportTask(Task[TaskSpec]):
+class ImportTask(DataTask[TaskSpec]):
     kind = "import-task"
     spec_type = TaskSpec
 
     def finish(self) -> str:
         tasks = harness.load(self.spec.name)
         tables.write(self.scratch / tables.ROWS, harness.lines(tasks))
-        summary = Dataset(self.scratch / tables.ROWS).summary()
-        return self.publish("dataset", summary | {"task": self.spec.name, "fingerprint": harness.fingerprint(tasks)})
+        return self.publish_dataset({"task": self.spec.name, "fingerprint": harness.fingerprint(tasks)})
 
 
 class Evaluate(Marking):
-    divisible, ends_with_answer = True, False
-
-    @property
-    def uses_device(self) -> bool:
-        return True
+    divisible = uses_device = True
+    ends_with_answer = False
 
     def answer(self, entries: list[Entry]) -> list[Item]:
         if not self._task_name:
-            return self._judge.mark(self._model(), entries, self.report)
+            return self._examiner.mark(self._model(), entries, self.report)
         task, tokenizer = self._harness_tasks[entries[0].group], self._vocabulary.tokenizer
         return harness.mark(task, self._model(), tokenizer, len(entries), self.spec.shots, self.report)
 
     def about(self) -> dict[str, Any]:
-        self.input(self.spec.model or "", "model")
         return {"precision": self._precision} | dict.fromkeys(("cut", "cut_off") if self._task_name else ())
 
     @cached_property
@@ -76,14 +72,14 @@ class Evaluate(Marking):
         return tasks
 
     @cached_property
-    def _judge(self) -> "Judge":
-        from rowsift_services.evaluation.judging import Judge
+    def _examiner(self) -> "Examiner":
+        from rowsift_services.evaluation.examining import Examiner
 
-        return Judge(self._vocabulary, self.spec.encoding, self.prompter, self.spec.max_new_tokens)
+        return Examiner(self._vocabulary, self.spec.encoding, self.prompter, self.spec.max_new_tokens)
 
     @cached_property
     def _folders(self) -> models.Folders:
-        return models.folders(self.input(self.spec.model or "", "model"))
+        return self.folders(self.spec.model or "")
 
     @cached_property
     def _vocabulary(self) -> "Vocabulary":
@@ -95,14 +91,9 @@ class Evaluate(Marking):
     def _precision(self) -> str:
         from rowsift_services.modeling.model import native_precision
 
-        if self.spec.precision != "auto":
-            return self.spec.precision
-        return self.decide("precision", lambda: native_precision(self._folders[0]))
+        return self.precision(self.spec.precision, lambda: native_precision(self._folders[0]))
 
     def _model(self) -> "LanguageModel":
         from rowsift_services.modeling.model import LanguageModel
 
-        precision = self._precision
-        model = device.warm((self.spec.model, precision), lambda: LanguageModel.frozen(*self._folders, precision))
-        model.batch_tokens = self.batch_budget(model.default_batch_tokens)
-        return model
+        return self.warm_model(self.spec.model or "", LanguageModel.frozen, self._precision)

@@ -3,12 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
 from transformers import AutoModelForSequenceClassification
 
 from rowsift.errors import InputError
-from rowsift_services.modeling import batching, matmul
+from rowsift_services.modeling import batching, loading, matmul
 from rowsift_services.modeling.model import default_device
 
 
@@ -22,17 +20,7 @@ class Classifier:
     def frozen(cls, base: Path, adapter: Path | None, precision: str) -> "Classifier":
         if adapter:
             raise InputError("The classifier is an adapter. Merge it into its base, and give that.")
-        try:
-            network, report = AutoModelForSequenceClassification.from_pretrained(
-                base,
-                dtype=getattr(torch, precision),
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
-        except (OSError, ValueError, SafetensorError) as error:
-            raise InputError(f"Cannot load the model as a classifier: {str(error).splitlines()[0]}") from error
-        # transformers would give any other model a head of random weights.
-        if missing := sorted(report["missing_keys"]):
+        network, missing = loading.pretrained(AutoModelForSequenceClassification, "a classifier", base, precision)
+        if missing:
             raise InputError(f"The model is not a trained classifier: it lacks {missing[0]}. Give one that is.")
         return cls(network.to(default_device()).eval().requires_grad_(False))

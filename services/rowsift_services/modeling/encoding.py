@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from rowsift.errors import InputError
 from rowsift_services.data.rows import Row, Tokens, Unusable
-from rowsift_services.data.tables import END
+from rowsift_services.data.tables import END, Entry
 from rowsift_services.modeling import adapters
 from rowsift_services.modeling.rendering import Rendered, Renderer
 from rowsift_services.modeling.settings import Encoding
@@ -59,7 +59,9 @@ class Vocabulary:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(own, trust_remote_code=False)
             self._backend = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
         except (OSError, ValueError, KeyError, AttributeError) as error:
-            raise InputError(f"Cannot load the model's configuration or tokenizer: {error}") from error
+            raise InputError(
+                f"Cannot load the model's configuration or tokenizer: {error} Save the model again."
+            ) from error
         # A post-processor trims spaces from offsets, and a saved tokenizer may cut or pad in silence.
         self._backend.post_processor = None
         self._backend.no_truncation()
@@ -144,6 +146,11 @@ class Encoder:
             fitted = self._fit(start + tokens.ids, said | _overlap(offsets, one.ends), said, whole)
             results[index] = replace(fitted, lost=one.lost) if one.lost and isinstance(fitted, Encoded) else fitted
         return [results[index] for index in range(len(rows))]
+
+    def encode_entries(self, entries: Sequence[Entry], *, whole: bool = False) -> list[Encoded | str]:
+        """An entry that has no row keeps its own reason."""
+        encoded = iter(self.encode([entry.row for entry in entries if entry.row], whole=whole))
+        return [entry.skipped or next(encoded) for entry in entries]
 
     def _fit(self, ids: list[int], targets: NDArray[np.bool_], said: NDArray[np.bool_], whole: bool) -> Encoded | str:
         """`said` is the targets without the end-of-text tokens."""

@@ -26,6 +26,10 @@ class Generated:
     cut_off: bool
 
 
+def token_budget(model: LanguageModel) -> int:
+    return _BUDGET_FACTOR * model.batch_tokens if model.pads_left else 1
+
+
 def _checked(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
     """The likeliest of NaNs is token 0, which would pass for an answer."""
     if logits.isnan().any():
@@ -53,8 +57,7 @@ def generate(
         return Generated(text[:stop], cut_off=end is None and stop is None)
 
     results: dict[int, Generated] = {}
-    budget = _BUDGET_FACTOR * model.batch_tokens if model.pads_left else 1
-    for indices in batching.group([len(prompt) + limit for prompt in prompts], budget):
+    for indices in batching.group([len(prompt) + limit for prompt in prompts], token_budget(model)):
         width = len(prompts[indices[0]])
         ids = torch.full((len(indices), width), ends[0], device=model.device)
         mask = torch.zeros_like(ids)

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rowsift.errors import InputError
-from rowsift_services.modeling import adapters, batching, head, matmul, packing
+from rowsift_services.modeling import adapters, batching, head, loading, matmul, packing
 from rowsift_services.modeling.batching import Batch, Reading
 from rowsift_services.modeling.encoding import Encoded
 from rowsift_services.modeling.matmul import widened
@@ -26,6 +26,8 @@ NOT_NUMBERS = "The model gives probabilities that are not numbers. Try --precisi
 Advance = Callable[[int], None]
 # Told the indices of some rows, and [rows, width] for the embeddings and for each layer.
 Watch = Callable[[list[int], Sequence[Tensor]], None]
+# Told a batch, and the same with a line for each of its positions.
+_Tap = Callable[[Batch, Sequence[Tensor]], None]
 
 
 def default_device() -> torch.device:
@@ -44,19 +46,8 @@ def native_precision(base: Path) -> str:
 def load_network(
     base: Path, adapter: Path | None, precision: str, *, trainable: bool = False, device: str | None = None
 ) -> Any:
-    try:
-        network, report = AutoModelForCausalLM.from_pretrained(
-            base,
-            dtype=getattr(torch, precision),
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
-        cause = str(error).splitlines()[0]
-        raise InputError(f"Cannot load the model as a causal language model: {cause} Give another.") from error
-    # transformers fills what is missing with random values, and only logs it.
-    if missing := sorted(report["missing_keys"]):
+    network, missing = loading.pretrained(AutoModelForCausalLM, "a causal language model", base, precision)
+    if missing:
         raise InputError(f"The model's files lack {len(missing)} weights, such as {missing[0]}. Give a whole model.")
     network = _with_adapter(network, adapter, trainable) if adapter else network
     return network.to(device or default_device())
@@ -98,7 +89,7 @@ class LanguageModel:
         # Whether the logits are known to be one linear layer's output, with no scaling or capping after it.
         self.plain_head = False
         self.slow_parameters: dict[str, list[str]] = {}
-        self._watch: Watch | None = None
+        self._tap: _Tap | None = None
         matmul.accelerate(network)
 
     @classmethod
@@ -142,11 +133,34 @@ class LanguageModel:
     @contextmanager
     def watched(self, watch: Watch | None) -> Iterator[None]:
         """Meanwhile each forward pass tells of its rows' mean states, over the batch's `positions`."""
-        self._watch = watch
+
+        def means(batch: Batch, layers: Sequence[Tensor]) -> None:
+            assert watch
+            counts = batch.ids.new_tensor(batch.counts)
+            watch(batch.indices, [torch.segment_reduce(widened(one), "mean", lengths=counts) for one in layers])
+
+        with self._tapped(watch and means):
+            yield
+
+    @contextmanager
+    def _tapped(self, tap: _Tap | None) -> Iterator[None]:
+        self._tap = tap
         try:
             yield
         finally:
-            self._watch = None
+            self._tap = None
+
+    def token_states(
+        self, rows: Sequence[Encoded], advance: Advance = lambda _: None
+    ) -> Iterator[tuple[int, Sequence[Tensor]]]:
+        """Each row's index, in any order, with [target tokens, width] for the embeddings and for each layer."""
+        layers: list[Tensor] = []
+        for batch in self.batches([Reading.at(row.ids, np.flatnonzero(row.targets)) for row in rows]):
+            layers.clear()
+            with torch.no_grad(), self._tapped(lambda _, found: layers.extend(found)):
+                self.states(batch)
+            yield from zip(batch.indices, zip(*(one.split(batch.counts) for one in layers), strict=True), strict=True)
+            advance(len(batch.indices))
 
     def hidden_states(
         self, rows: Sequence[Encoded], advance: Advance = lambda _: None, *, weighted: bool = False
@@ -205,13 +219,13 @@ class LanguageModel:
         # Positions are given for every row, so that a table of them has a gradient for every row.
         places = torch.arange(batch.ids.shape[1], device=self.device).expand_as(batch.ids)
         extra: dict[str, Any] = {"position_ids": places} if self._takes_positions else {}
-        extra |= {"output_hidden_states": True} if self._watch else {}
+        extra |= {"output_hidden_states": True} if self._tap else {}
         with self.head.register_forward_pre_hook(narrow), packing.attending(self.inner.config, batch.packing) as more:
             output = self.network(input_ids=batch.ids, use_cache=False, **extra | more)
         if not seen or output.logits.shape[:2] != (1, len(positions)):
-            raise InputError("The model computes its logits without its output layer, which is not supported.")
-        if self._watch:
-            self._watch(batch.indices, _means(output.hidden_states, batch))
+            raise InputError("The model computes its logits without its output layer. Give another model.")
+        if self._tap:
+            self._tap(batch, _at_positions(output.hidden_states, batch))
         return seen[0], output.logits.squeeze(0)
 
     def _examine(self) -> None:
@@ -227,12 +241,10 @@ class LanguageModel:
         self.plain_head = type(self.head) is torch.nn.Linear and torch.equal(logits, bare)
 
 
-def _means(layers: Sequence[Tensor] | None, batch: Batch) -> list[Tensor]:
+def _at_positions(layers: Sequence[Tensor] | None, batch: Batch) -> list[Tensor]:
     if not layers or any(one.ndim != 3 or one.shape[:2] != batch.ids.shape for one in layers):
         raise InputError("The model does not give its layers' hidden states. Use another method, such as grad-sim.")
-    counts = batch.ids.new_tensor(batch.counts)
-    wanted = (widened(one.detach().flatten(0, 1)[batch.positions]) for one in layers)
-    return [torch.segment_reduce(one, "mean", lengths=counts) for one in wanted]
+    return [one.detach().flatten(0, 1)[batch.positions] for one in layers]
 
 
 def _rising(count: int) -> NDArray[np.float64]:

@@ -12,7 +12,7 @@ from jinja2 import TemplateSyntaxError
 
 from rowsift.errors import InputError
 from rowsift_services.data.rows import Conversation, Question, Text, Unusable
-from rowsift_services.data.turns import Turn, is_target, with_system
+from rowsift_services.data.turns import Turn, exchange, is_target, with_system
 from rowsift_services.modeling.settings import TEMPLATES, Encoding
 from rowsift_services.modeling.spans import Span, locate
 
@@ -55,8 +55,7 @@ class Renderer:
             context, reply = row.pair()
             if not (self._settings.template or self._settings.system) or row.suffix is not None:
                 return self._bare(context, reply)
-            turns = [{"role": "user", "content": context}, {"role": "assistant", "content": reply.lstrip()}]
-            return self._chat(Conversation(messages=turns))
+            return self._chat(Conversation(messages=exchange(context, reply.lstrip())))
         if self.joins_bare(row):
             return self._bare(row.messages[0]["content"] + row.joiner, row.messages[1]["content"])
         return self._chat(row)
@@ -102,15 +101,13 @@ class Renderer:
     @cached_property
     def _keeps_space(self) -> bool:
         with suppress(Unusable):
-            turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\n\t\ufdd0"}]
-            return "\n\t\ufdd0" in self._apply(None, turns)
+            return "\n\t\ufdd0" in self._apply(None, exchange("a", "\n\t\ufdd0"))
         return False
 
     @cached_property
     def _footer(self) -> str:
         with suppress(Unusable):
-            turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\ufdd0"}]
-            return self._apply(None, turns).partition("\ufdd0")[2].rstrip()
+            return self._apply(None, exchange("a", "\ufdd0")).partition("\ufdd0")[2].rstrip()
         return ""
 
     def _apply(self, tools: list[Any] | None, turns: list[Turn], prompt: bool = False) -> str:

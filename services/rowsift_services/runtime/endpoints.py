@@ -5,10 +5,11 @@ import re
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import requests
@@ -18,9 +19,12 @@ from rowsift.errors import InputError, PreconditionError, UnavailableError
 from rowsift_services.runtime.settings import Setting
 from rowsift_services.runtime.store import digest_of
 
+T = TypeVar("T")
+R = TypeVar("R")
+
 _RETRIES, _LONGEST_WAIT = 4, 120
-# To connect, and for a model that reasons at length to answer.
-_TIMEOUTS = (10, 600)
+# A model may reason at length before it answers.
+_CONNECT_SECONDS, _ANSWER_SECONDS = 10, 600
 
 
 class Address:
@@ -31,9 +35,39 @@ class Address:
         self.url = url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")
         if (key := (key or "").strip()) and not (key.isascii() and key.isprintable()):
             raise PreconditionError(f"The key that goes with {noun} is not plain text. Set it again, without quotes.")
-        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         # A proxy has no way to this machine's loopback.
-        self.takes_proxy = not is_local(f"{parts.hostname}:0")
+        self._takes_proxy = not is_local(f"{parts.hostname}:0")
+
+    def send(self, path: str, body: dict[str, Any] | None, seconds: float) -> requests.Response:
+        with requests.Session() as session:
+            session.trust_env = self._takes_proxy
+            return session.request(
+                "GET" if body is None else "POST",
+                f"{self.url}/{path}",
+                json=body,
+                headers=self._headers,
+                timeout=(_CONNECT_SECONDS, seconds),
+                allow_redirects=False,
+            )
+
+
+def is_transient(status: int) -> bool:
+    return status in (408, 409, 429) or status >= 500
+
+
+def at_once(ask: Callable[[T], R], items: Sequence[T], threads: int, waiting: Callable[[int], None]) -> list[R]:
+    """Meanwhile `waiting` is told how many are done. If it or a request raises, no more are started."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        futures = [pool.submit(ask, one) for one in items]
+        while (state := wait(futures, 0.25, FIRST_EXCEPTION)).not_done:
+            for future in state.done:
+                future.result()
+            waiting(len(state.done))
+        return [future.result() for future in futures]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def pause(seconds: float, waiting: Callable[[], None]) -> None:
@@ -42,6 +76,10 @@ def pause(seconds: float, waiting: Callable[[], None]) -> None:
     while (left := end - time.monotonic()) > 0:
         waiting()
         time.sleep(min(left, 0.25))
+
+
+def names() -> list[str]:
+    return sorted(found[1].lower() for one in os.environ if (found := re.fullmatch(r"ROWSIFT_ENDPOINT_(\w+)_URL", one)))
 
 
 def check_name(name: str) -> None:
@@ -98,22 +136,25 @@ class Endpoint:
             raise PreconditionError(
                 f"There is no endpoint {name!r}. Set {self.prefix}_URL and _MODEL where the services run."
             )
-        self._address = Address(url, key, f"{self.prefix}_URL")
+        self.address = Address(url, key, f"{self.prefix}_URL")
         # A server's default model changes, and stored results would then be mixed with new ones.
         if not self.model:
             raise PreconditionError(f"{self.noun} has no model. Set {self.prefix}_MODEL where the services run.")
         # Two servers may give one name to different weights.
-        self.identity = f"{self.model} {digest_of(self._address.url.encode())[:16]}"
+        self.identity = f"{self.model} {digest_of(self.address.url.encode())[:16]}"
         rate = Setting(f"{self.prefix}_RPM", 0)
         self._gate, self._gap = _gates[self.prefix], 60 / rate() if os.environ.get(rate.name) else 0
+
+    def await_turn(self, waiting: Callable[[], None]) -> None:
+        self._gate.enter(self._gap, waiting)
 
     def post(self, path: str, body: dict[str, Any], waiting: Callable[[], None]) -> Any:
         """The answer's JSON, or None if it is not JSON. A failure that may pass holds back every request."""
         for retry in range(_RETRIES + 1):
-            self._gate.enter(self._gap, waiting)
-            wait = 0.5 * 2**retry
+            self.await_turn(waiting)
+            delay = 0.5 * 2**retry
             try:
-                response = self._send(path, {"model": self.model, **body})
+                response = self.address.send(path, {"model": self.model, **body}, _ANSWER_SECONDS)
             except requests.RequestException as error:
                 failure = "is too slow" if isinstance(error, requests.ReadTimeout) else "cannot be reached"
             else:
@@ -122,25 +163,19 @@ class Endpoint:
                         return response.json()
                     return None
                 self._check_transient(response)
-                failure, wait = f"answers {response.status_code}", _retry_after(response, wait)
-            if wait > _LONGEST_WAIT:
+                failure, delay = f"answers {response.status_code}", _retry_after(response, delay)
+            if delay > _LONGEST_WAIT:
                 raise UnavailableError(
-                    f"{self.noun} {failure}, and asks for a wait of {wait:,.0f} seconds. Run the command again after "
+                    f"{self.noun} {failure}, and asks for a wait of {delay:,.0f} seconds. Run the command again after "
                     "that; finished work is kept."
                 )
             if retry < _RETRIES:
-                self._gate.close(wait)
+                self._gate.close(delay)
         remedy = f"with a lower {self.prefix}_RPM" if failure.endswith("429") else "when it is well"
         raise UnavailableError(
             f"{self.noun} still {failure} after {_RETRIES + 1} tries. Run the command again {remedy}; finished work "
             "is kept."
         )
-
-    def _send(self, path: str, body: dict[str, Any]) -> requests.Response:
-        with requests.Session() as session:
-            session.trust_env = self._address.takes_proxy
-            url, headers = f"{self._address.url}/{path}", self._address.headers
-            return session.post(url, json=body, headers=headers, timeout=_TIMEOUTS, allow_redirects=False)
 
     def _check_transient(self, response: requests.Response) -> None:
         status = response.status_code
@@ -152,7 +187,7 @@ class Endpoint:
         )
         if refusal.code == "insufficient_quota":
             raise PreconditionError(f"{self.noun} has used up its quota. Add to it, and run the command again.")
-        if status not in (408, 409, 429) and status < 500:
+        if not is_transient(status):
             raise refusal
 
 

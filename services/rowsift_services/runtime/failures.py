@@ -31,6 +31,10 @@ def explain(error: BaseException, folder: Path) -> RowsiftError:
     return type(error)(message.decode(errors="ignore"))
 
 
+def as_json(error: RowsiftError) -> dict[str, str]:
+    return {"reason": error.reason, "message": str(error)}
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "allocate memory"))
 

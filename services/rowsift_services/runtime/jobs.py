@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rowsift.errors import CancelledError, NotFoundError, RowsiftError
-from rowsift_services.runtime import leases, usage
+from rowsift_services.runtime import failures, leases, usage
 from rowsift_services.runtime.logs import redacted
 from rowsift_services.runtime.store import Store, canonical, digest_of
 
@@ -42,7 +42,7 @@ class Job:
     def declare(cls, store: Store, kind: str, spec: dict[str, Any], versions: dict[str, str], salt: str) -> "Job":
         request = {"kind": kind, "spec": spec, "versions": versions, "salt": salt}
         job = cls.of(store, **request)
-        usage.claim(store, job.id, *(name for name in usage.named_in(spec) if "-" in name))
+        usage.claim(store, job.id, *usage.artifacts_in(spec))
         # A finished job must be readable even when the disk is full.
         if not store.exists(f"specs/{job.id}"):
             store.create(f"specs/{job.id}", canonical({**request, "created": time.time()}))
@@ -85,9 +85,9 @@ class Job:
         texts = (self.store.read_json(self.key("notices", name)) for name in self.store.names(self.key("notices")))
         return sorted(filter(None, texts))
 
-    def add_notice(self, text: str) -> None:
-        record = canonical(redacted(text))
-        self.store.create(self.key("notices", digest_of(record)), record)
+    def add_notice(self, *texts: str) -> None:
+        for record in map(canonical, map(redacted, texts)):
+            self.store.create(self.key("notices", digest_of(record)), record)
 
     def cancel(self) -> None:
         # The workers of an interrupted attempt may have outlived its runner.
@@ -106,4 +106,4 @@ class Job:
         return self.store.read_json(self.key("stop", attempt))
 
     def record_error(self, attempt: int, error: RowsiftError) -> None:
-        self.store.create(self.key("errors", attempt), canonical({"reason": error.reason, "message": str(error)}))
+        self.store.create(self.key("errors", attempt), canonical(failures.as_json(error)))

@@ -1,11 +1,11 @@
-"""One start of some workers on the missing shards of a pass, and the records through which they answer."""
+"""One start of some workers on the missing shards of a stage, and the records through which they answer."""
 
 import uuid
 from dataclasses import dataclass
 from typing import Any
 
 from rowsift.errors import RowsiftError, _from_reason
-from rowsift_services.runtime import device, sources
+from rowsift_services.runtime import device, failures, sources
 from rowsift_services.runtime.jobs import Job
 from rowsift_services.runtime.logs import log
 from rowsift_services.runtime.store import canonical
@@ -64,7 +64,7 @@ class Launch:
         return {shard: done for shard, done, _ in found}, max((peak for *_, peak in found), default=0)
 
     def fail(self, error: RowsiftError, trace: str) -> None:
-        record = {"reason": error.reason, "message": str(error), "trace": trace}
+        record = failures.as_json(error) | {"trace": trace}
         self.job.store.create(self._key("error"), canonical(record))
 
     def raise_failure(self) -> None:

@@ -26,11 +26,16 @@ def check_hub_id(repo: object, revision: object, noun: str) -> None:
 
 
 def pin(repo: str, revision: str | None) -> str:
-    """The commit that a hub model's revision stands for. With no network or no token, the cached one."""
-    return settings_file(repo, revision).parent.name
+    return commit_of(settings_file(repo, revision))
+
+
+def commit_of(file: Path) -> str:
+    """The hub's cache keeps each commit's files in a folder of that name."""
+    return file.parent.name
 
 
 def settings_file(repo: str, revision: str | None) -> Path:
+    """A hub model's configuration. With no network or no token, the cached one."""
     from huggingface_hub import hf_hub_download
 
     check_hub_id(repo, revision, "model")

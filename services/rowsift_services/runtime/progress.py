@@ -1,6 +1,7 @@
-"""An attempt's progress record."""
+"""An attempt's progress."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from rowsift_services.runtime import device
@@ -34,3 +35,15 @@ class Progress:
         peak = self.workers_peak or device.peak_bytes()
         record = self._state | {"seconds": time.monotonic() - self._started, "peak_bytes": peak}
         self._job.store.write(self._job.key("progress", self._attempt), canonical(record))
+
+
+def counter(total: int, report: Callable[[float], None]) -> Callable[[int], None]:
+    """It is told how many more are done, and reports the share so far."""
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        report(done / total)
+
+    return advance

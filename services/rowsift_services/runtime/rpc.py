@@ -12,14 +12,12 @@ from pydantic import TypeAdapter, ValidationError
 from rowsift._wire import to_struct
 from rowsift.errors import InputError
 from rowsift.v1 import jobs_pb2
-from rowsift_services.runtime import manifests
 from rowsift_services.runtime.jobs import Job
 from rowsift_services.runtime.runner import Runner
 from rowsift_services.runtime.store import Store
 from rowsift_services.runtime.tasks import Spec, Task
 
 T = TypeVar("T")
-MaybeId = TypeVar("MaybeId", str, str | None)
 _PAGE_SIZE = 200
 
 
@@ -27,10 +25,11 @@ def as_dict(message: Message) -> dict[str, Any]:
     return json_format.MessageToDict(message, preserving_proto_field_name=True)
 
 
-def parse(kind: type[T], values: Message | Mapping[str, Any]) -> T:
-    """Checks settings against their type, and fills in its defaults."""
+def parse(kind: type[T], values: Message | Mapping[str, Any], store: Store | None = None) -> T:
+    """Checks settings against their type, and fills in its defaults. With a store, it also completes their ids."""
+    given = as_dict(values) if isinstance(values, Message) else values
     try:
-        return TypeAdapter(kind).validate_python(as_dict(values) if isinstance(values, Message) else values)
+        return TypeAdapter(kind).validate_python(given, context=store)
     except ValidationError as errors:
         error = errors.errors()[0]
         if isinstance(cause := error.get("ctx", {}).get("error"), InputError):
@@ -52,9 +51,9 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
-def resolve(store: Store, artifact_id: MaybeId, kind: str) -> MaybeId:
-    """The whole id of an artifact that a request names, so that a prefix hashes to the same job."""
-    return artifact_id if artifact_id is None else manifests.load(store, artifact_id, kind).id
+def begin(runner: Runner, task: type[Task[Any]], versions: dict[str, str], request: Any) -> jobs_pb2.Job:
+    """Starts a job whose spec is the request's, as it stands."""
+    return start(runner, task, parse(task.spec_type, request.spec, runner.store), versions, request)
 
 
 def start(

@@ -3,7 +3,6 @@
 import shutil
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -12,9 +11,9 @@ from rowsift_services.runtime import cluster, failures, leases, logs, manifests,
 from rowsift_services.runtime.failures import Interrupted
 from rowsift_services.runtime.jobs import Job, Status
 from rowsift_services.runtime.logs import log
-from rowsift_services.runtime.passes import Pass
 from rowsift_services.runtime.progress import Progress
-from rowsift_services.runtime.store import Store, canonical
+from rowsift_services.runtime.stages import StageRun
+from rowsift_services.runtime.store import Store, canonical, for_each
 from rowsift_services.runtime.tasks import Spec, Task
 
 
@@ -109,7 +108,7 @@ class Runner:
             try:
                 job.record_error(attempt, failure)
             except Exception:
-                self._unrecorded[job.id, attempt] = {"reason": failure.reason, "message": str(failure)}
+                self._unrecorded[job.id, attempt] = failures.as_json(failure)
             return "cancelled" if isinstance(failure, CancelledError) else "failed", str(failure)
         return "succeeded", ""
 
@@ -130,7 +129,7 @@ def _complete(task: Task[Any]) -> None:
         cluster.clear(job.id)
     try:
         for stage in range(len(task.stages)):
-            Pass(task, stage, progress).complete()
+            StageRun(task, stage, progress).complete()
         task.listener = progress.tick
         artifact = task.finish()
     finally:
@@ -143,5 +142,5 @@ def _complete(task: Task[Any]) -> None:
         progress.tick()
     work = store.names(job.key("work"))
     store.create(job.key("result"), artifact.encode())
-    with suppress(Exception), ThreadPoolExecutor(16) as threads:
-        list(threads.map(lambda name: store.delete(job.key("work", name)), work))
+    with suppress(Exception):
+        for_each(store.delete, (job.key("work", name) for name in work))

@@ -7,18 +7,20 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rowsift._places import StrPath, is_url, store_folder
 from rowsift._wire import file_digest
 from rowsift.errors import DamagedError, InputError, NotFoundError, PreconditionError, _writing
 from rowsift_services.runtime import metrics
 from rowsift_services.runtime.buckets import Bucket
+
+T = TypeVar("T")
 
 _SEAL_BYTES = 66
 _CACHE_SECONDS = 7 * 86400
@@ -31,6 +33,12 @@ def canonical(value: Any) -> bytes:
 
 def digest_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def for_each(request: Callable[[str], T], keys: Iterable[str]) -> list[T]:
+    """Several at a time, since a request to S3 is mostly waiting."""
+    with ThreadPoolExecutor(16) as threads:
+        return list(threads.map(request, keys))
 
 
 def _seal(key: str, digest: str) -> bytes:
@@ -128,10 +136,8 @@ class Store:
 
     def missing_blobs(self, digests: Collection[str]) -> list[str]:
         """Those that are absent, or known to be damaged."""
-        damaged = self.names("damaged")
-        with ThreadPoolExecutor(16) as threads:
-            there = threads.map(self.exists, map(blob_key, digests))
-            return [digest for digest, found in zip(digests, there, strict=True) if not found or digest in damaged]
+        damaged, there = self.names("damaged"), for_each(self.exists, map(blob_key, digests))
+        return [digest for digest, found in zip(digests, there, strict=True) if not found or digest in damaged]
 
     def put_blob(self, digest: str, chunks: Iterable[bytes]) -> None:
         def checked() -> Iterator[bytes]:

@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from rowsift._wire import file_digest
-from rowsift_services.runtime import manifests, usage
+from rowsift.errors import PreconditionError
+from rowsift_services.runtime import device, manifests, models, usage
 from rowsift_services.runtime.failures import Interrupted
 from rowsift_services.runtime.jobs import Job
 from rowsift_services.runtime.manifests import Artifact
@@ -59,12 +60,11 @@ class Task(Generic[S]):
         self.draining = False
         self.listener: Callable[[float], None] = lambda _: None
         self.scratch_name = uuid.uuid4().hex
-        self._inputs: set[str] = set()
         self._reported = 0.0
         self._budget: int | None = None
 
     @cached_property
-    def stages(self) -> list[Stage]:
+    def stages(self) -> Sequence[Stage]:
         return []
 
     @property
@@ -79,10 +79,11 @@ class Task(Generic[S]):
         """Publishes the result, and returns its id."""
         raise NotImplementedError
 
-    def batch_budget(self, default: int) -> int:
-        """The tokens in a batch. A task that asks for them here has a shard run again if it runs out of memory."""
-        self._budget = self._budget or self.batch_tokens or default
-        return self._budget
+    def warm_model(self, model_id: str, load: Callable[[Path, Path | None, str], Any], precision: str) -> Any:
+        """The process's one model. A task that asks for it here has a shard run again if it runs out of memory."""
+        model = device.warm((model_id, load, precision), lambda: load(*self.folders(model_id), precision))
+        model.batch_tokens = self._budget = self._budget or self.batch_tokens or model.default_batch_tokens
+        return model
 
     def halve_batches(self) -> bool:
         """Returns whether it could."""
@@ -92,8 +93,16 @@ class Task(Generic[S]):
         return True
 
     def input(self, artifact_id: str, kind: str) -> Artifact:
-        self._inputs.add(artifact_id)
         return manifests.load(self.store, artifact_id, kind)
+
+    def folders(self, model_id: str) -> models.Folders:
+        return models.folders(self.input(model_id, "model"))
+
+    def check_versions(self, what: str, **now: str) -> None:
+        """A worker, or a later attempt, may find other code or settings than those that named the job."""
+        named = self.job.request()["versions"]
+        if any(named.get(name, "") != version for name, version in now.items()):
+            raise PreconditionError(f"{what} has changed since the server started. Restart the server.")
 
     def shard_key(self, stage: int, shard: int) -> str:
         return self.job.key("work", "shards", stage, shard)
@@ -118,6 +127,9 @@ class Task(Generic[S]):
             self.store.create(key, canonical(choose()))
         return self.store.read_json(key)
 
+    def precision(self, asked: str, choose: Callable[[], str]) -> str:
+        return self.decide("precision", choose) if asked == "auto" else asked
+
     @cached_property
     def scratch(self) -> Path:
         """A folder that no other worker or attempt uses, and that lasts until the attempt ends."""
@@ -138,12 +150,13 @@ class Task(Generic[S]):
 
     def publish(self, kind: str, summary: dict[str, Any], files: dict[str, str] | None = None) -> str:
         """Makes an artifact of some stored files: by default, those in the scratch folder."""
+        spec = self.spec.model_dump(mode="json")
         return manifests.publish(
             self.store,
             kind,
             files=self.store_scratch() if files is None else files,
-            inputs=sorted(self._inputs),
-            spec=self.spec.model_dump(mode="json"),
+            inputs=usage.artifacts_in(spec),
+            spec=spec,
             summary=summary,
             notices=self.job.notices(),
         )

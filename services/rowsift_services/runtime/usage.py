@@ -3,7 +3,6 @@
 import re
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from rowsift.errors import _is_full_disk
 from rowsift_services.runtime import leases
 from rowsift_services.runtime.failures import Interrupted
-from rowsift_services.runtime.store import Store, canonical
+from rowsift_services.runtime.store import Store, canonical, for_each
 
 _NAME = re.compile(r'"((?:[a-z]+-)?[0-9a-f]{64})"')
 
@@ -21,11 +20,14 @@ def named_in(value: Any) -> set[str]:
     return set(_NAME.findall(canonical(value).decode()))
 
 
+def artifacts_in(value: Any) -> list[str]:
+    return sorted(name for name in named_in(value) if "-" in name)
+
+
 def claim(store: Store, *names: str) -> None:
     """Notes that some jobs, artifacts or blobs are in use. Those that exist when this returns will stay."""
     try:
-        with ThreadPoolExecutor(16) as threads:
-            list(threads.map(lambda name: store.write(f"used/{name}", b""), names))
+        for_each(lambda name: store.write(f"used/{name}", b""), names)
     except Exception as error:
         # A finished job must be readable even when the disk is full.
         if not _is_full_disk(error):

@@ -1,14 +1,14 @@
 """What a scoring job reads from its models: their weights, and what training left beside them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import pyarrow.parquet as pq
 
 from rowsift._wire import MOMENTS_FILE, STEPS_FILE
-from rowsift_services.runtime import device, models
-from rowsift_services.runtime.manifests import Artifact
+from rowsift_services.runtime import models
+from rowsift_services.runtime.tasks import Task
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 
 class Checkpoint:
-    def __init__(self, artifact: Artifact, kind: str, budget: Callable[[int], int]) -> None:
-        self._artifact, self._kind, self._budget = artifact, kind, budget
+    def __init__(self, task: Task[Any], model_id: str, kind: str = "language") -> None:
+        self._task, self._artifact, self._kind = task, task.input(model_id, "model"), kind
 
     @cached_property
     def vocabulary(self) -> "Vocabulary":
@@ -31,10 +31,7 @@ class Checkpoint:
         from rowsift_services.modeling.model import LanguageModel
 
         load = Classifier.frozen if self._kind == "classifier" else LanguageModel.frozen
-        key = (self._artifact.id, precision, *["classifier"] * (self._kind == "classifier"))
-        model = device.warm(key, lambda: load(*models.folders(self._artifact), precision))
-        model.batch_tokens = self._budget(model.default_batch_tokens)
-        return model
+        return self._task.warm_model(self._artifact.id, load, precision)
 
     def most_parameters(self, selector: str | None) -> int:
         """An upper bound that needs no loading: stored weights take at least two bytes each."""

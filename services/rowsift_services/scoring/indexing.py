@@ -3,20 +3,22 @@
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import Field
 
-from rowsift.errors import InputError
 from rowsift_services.data import tables
 from rowsift_services.data.tables import Dataset
+from rowsift_services.data.tasks import DataTask
 from rowsift_services.modeling.settings import Encoding, Precision
 from rowsift_services.runtime.ahead import ReadAhead
+from rowsift_services.runtime.ids import DatasetId, ModelId
 from rowsift_services.runtime.manifests import Artifact
-from rowsift_services.runtime.tasks import Spec, Stage, Task
+from rowsift_services.runtime.progress import counter
+from rowsift_services.runtime.tasks import Spec, Stage
 from rowsift_services.scoring.checkpoints import Checkpoint
 from rowsift_services.scoring.shards import Outcome, Rows
 from rowsift_services.scoring.task import Selector
@@ -25,14 +27,15 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from rowsift_services.modeling.encoding import Encoder
+    from rowsift_services.modeling.gradients import Gradients
     from rowsift_services.modeling.sketches import Sketcher
 
 
 class GradientSpec(Spec):
     """What an index and a trace must have in common."""
 
-    pool: str
-    model: str
+    pool: DatasetId
+    model: ModelId
     parameters: Selector = None
     precision: Precision = "auto"
     encoding: Encoding = Encoding()
@@ -43,7 +46,33 @@ class IndexSpec(GradientSpec):
     dimensions: int = Field(default=7936, ge=64, le=1 << 17)
 
 
-class Index(Task[IndexSpec]):
+G = TypeVar("G", bound=GradientSpec)
+
+
+class GradientTask(DataTask[G]):
+    uses_device = True
+
+    @cached_property
+    def _pool(self) -> Dataset:
+        return self.dataset(self.spec.pool)
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self, self.spec.model)
+
+    @cached_property
+    def _encoder(self) -> "Encoder":
+        from rowsift_services.modeling.encoding import Encoder
+
+        return Encoder(self._checkpoint.vocabulary, self.spec.encoding)
+
+    def _gradients(self) -> "Gradients":
+        from rowsift_services.modeling.gradients import gradients_of
+
+        return gradients_of(self._checkpoint.model(self.spec.precision), self.spec.parameters or "all")
+
+
+class Index(GradientTask[IndexSpec]):
     kind = "index"
     spec_type = IndexSpec
     divisible = True
@@ -52,23 +81,11 @@ class Index(Task[IndexSpec]):
     def stages(self) -> list[Stage]:
         return [Stage("Indexing", [len(shard) for shard in self._shards])]
 
-    @property
-    def uses_device(self) -> bool:
-        return True
-
     def run(self, stage: int, shard: int) -> bytes:
         from rowsift_services.modeling import sketches
-        from rowsift_services.modeling.gradients import gradients_of
 
-        rows, done = self._reader.take(shard), 0
-
-        def advance(count: int) -> None:
-            nonlocal done
-            done += count
-            self.report(done / len(rows.slots))
-
-        gradients = gradients_of(self._checkpoint.model(self.spec.precision), self.spec.parameters or "all")
-        found = self._sketcher.sketch(gradients, rows.encoded, advance).cpu()
+        rows = self._reader.take(shard)
+        found = self._sketcher.sketch(self._gradients(), rows.encoded, counter(len(rows.slots), self.report)).cpu()
         finite = found.isfinite().all(1).numpy()
         for slot in np.array(rows.slots, dtype=int)[~finite]:
             rows.skipped[slot] = "its gradient is not finite"
@@ -81,7 +98,6 @@ class Index(Task[IndexSpec]):
         return Outcome(arrays, rows.skipped, rows.omitted).to_record()
 
     def finish(self) -> str:
-        self.input(self.spec.model, "model")
         skipped, omitted, size = list[str | None](), Counter[str](), 0
         for number, outcome in enumerate(map(Outcome.from_record, self.records(0))):
             self.report()
@@ -89,15 +105,9 @@ class Index(Task[IndexSpec]):
             size += path.write_bytes(safetensors.numpy.save(dict(outcome.arrays)))
             skipped += outcome.skipped
             omitted.update(outcome.omitted)
-        if all(skipped):
-            raise InputError(f"No row of the pool can be indexed. For the first, {skipped[0]}.")
-        for sentence in tables.describe_unread(self._pool, skipped, omitted, "rows", "are not indexed"):
-            self.job.add_notice(sentence)
+        tables.check_any(self._pool.values("place"), skipped, "No row of the pool can be indexed")
+        self.job.add_notice(*tables.describe_unread(self._pool, skipped, omitted, "rows", "are not indexed"))
         return self.publish("index", {"rows": len(skipped), "skipped": sum(map(bool, skipped)), "bytes": size})
-
-    @cached_property
-    def _pool(self) -> Dataset:
-        return Dataset(self.input(self.spec.pool, "dataset").path(tables.ROWS))
 
     @cached_property
     def _shards(self) -> list[range]:
@@ -107,16 +117,6 @@ class Index(Task[IndexSpec]):
     def _reader(self) -> ReadAhead[Rows]:
         pool, shards, encoder = self._pool, self._shards, self._encoder
         return ReadAhead(lambda shard: Rows(pool.entries(shards[shard]), encoder), len(shards), self.workers)
-
-    @cached_property
-    def _checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.input(self.spec.model, "model"), "language", self.batch_budget)
-
-    @cached_property
-    def _encoder(self) -> "Encoder":
-        from rowsift_services.modeling.encoding import Encoder
-
-        return Encoder(self._checkpoint.vocabulary, self.spec.encoding)
 
     @cached_property
     def _sketcher(self) -> "Sketcher":

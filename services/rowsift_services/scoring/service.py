@@ -28,11 +28,11 @@ class Scoring(scoring_pb2_grpc.ScoringServiceServicer):
         self._runner, self._store = runner, runner.store
 
     def Score(self, request: pb.ScoreRequest, context: object) -> pb.ScoreResponse:
-        asked = rpc.parse(ScoreSpec, request.spec)
+        asked = rpc.parse(ScoreSpec, request.spec, self._store)
         name = registry.automatic(asked.model is not None, asked.aggregate) if asked.method == "auto" else asked.method
         method = registry.build(name, from_struct(request.spec.options))
         # Whatever the method ignores is left out of the spec, so that it makes no new job.
-        spec = ScoreSpec(pool=rpc.resolve(self._store, asked.pool, "dataset"), method=name, options=rpc.plain(method))
+        spec = ScoreSpec(pool=asked.pool, method=name, options=rpc.plain(method))
         versions = {"method": registry.version(type(method))}
         if outside := method.depends_on():
             versions["outside"] = outside
@@ -43,13 +43,13 @@ class Scoring(scoring_pb2_grpc.ScoringServiceServicer):
         if method.needs_references:
             if asked.references is None:
                 raise InputError(f"{name} compares rows with examples of what you want. Give them with --reference.")
-            spec.references, spec.aggregate = rpc.resolve(self._store, asked.references, "dataset"), asked.aggregate
+            spec.references, spec.aggregate = asked.references, asked.aggregate
         if method.needs_model:
             if asked.model is None:
                 raise InputError(f"{name} runs a model. Give one with --model, or use bm25, which needs none.")
             model = manifests.load(self._store, asked.model, "model")
             spec.model, spec.precision = model.id, asked.precision
-            spec.checkpoints = [rpc.resolve(self._store, one, "model") for one in asked.checkpoints]
+            spec.checkpoints = asked.checkpoints
             if len({*spec.checkpoints, model.id}) <= len(spec.checkpoints):
                 raise InputError("A checkpoint is given twice, and would count twice. --model is the last one.")
             if method.needs_gradients:
@@ -62,33 +62,32 @@ class Scoring(scoring_pb2_grpc.ScoringServiceServicer):
         return pb.ScoreResponse(job=rpc.start(self._runner, Score, spec, versions, request))
 
     def Index(self, request: pb.IndexRequest, context: object) -> pb.IndexResponse:
-        spec = self._resolved(rpc.parse(IndexSpec, request.spec))
+        spec = self._resolved(rpc.parse(IndexSpec, request.spec, self._store))
         if not request.only_if_stored:
             return pb.IndexResponse(job=rpc.start(self._runner, Index, spec, _TRACE_VERSIONS, request))
         job = self._runner.stored(Index, spec, _TRACE_VERSIONS)
         return pb.IndexResponse(job=rpc.job_message(self._runner, job) if job else None)
 
     def Trace(self, request: pb.TraceRequest, context: object) -> pb.TraceResponse:
-        spec = self._resolved(rpc.parse(TraceSpec, request.spec))
-        spec.question = rpc.resolve(self._store, spec.question, "dataset")
+        spec = self._resolved(rpc.parse(TraceSpec, request.spec, self._store))
         if request.validate_only:
             return pb.TraceResponse()
         if (spec.index is None) == (spec.scores is None):
             raise InputError("A trace needs a shortlist. Give either an index or scores.")
         source = manifests.load(self._store, spec.index or spec.scores or "", "index" if spec.index else "scores")
+        # Parsed, so that a field which an older index lacks has its default.
+        theirs = rpc.parse(IndexSpec, source.spec).model_dump(mode="json") if spec.index else source.spec
         ours = spec.model_dump(mode="json")
         for name in ("pool", "model", "parameters", "encoding") if spec.index else ("pool",):
-            if source.spec.get(name) != ours[name]:
+            if theirs.get(name) != ours[name]:
                 raise InputError(
                     f"{source.id[:18]} and this trace differ in their {name}. Give what that was made with, or make "
                     "it again."
                 )
-        spec.index, spec.scores = (source.id, None) if spec.index else (None, source.id)
         return pb.TraceResponse(job=rpc.start(self._runner, Trace, spec, _TRACE_VERSIONS, request))
 
     def _resolved(self, spec: G) -> G:
         model = manifests.load(self._store, spec.model, "model")
-        spec.pool, spec.model = rpc.resolve(self._store, spec.pool, "dataset"), model.id
         spec.parameters = _parameters(spec.parameters, model)
         # One answer is too few to check bfloat16's ranking on.
         spec.precision = "float32" if spec.precision == "auto" else spec.precision

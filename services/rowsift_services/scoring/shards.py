@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
@@ -10,20 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import safetensors.numpy
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from rowsift.errors import InputError
-from rowsift_services.data.rows import Conversation, Question, Row, Text
 from rowsift_services.data.tables import Entry
 from rowsift_services.plugins import Arrays, Method, Pass
+from rowsift_services.scoring.plugin_shard import PluginShard
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from rowsift_services.modeling.encoding import Encoded, Encoder
-    from rowsift_services.modeling.factors import RowGradients
-    from rowsift_services.modeling.gradients import Gradients
-    from rowsift_services.modeling.model import Watch
 
 SCORES = "scores"
 # An array among the others, since a record may be as large as the model and joining two parts would copy it.
@@ -123,7 +120,7 @@ class Sweep:
     def run(self, stage: int, rows: Rows, progress: Callable[[float], None] = lambda _: None) -> Outcome:
         step = self.passes[stage]
         has_work = rows.slots or step.over == "results"
-        returned = step.run(_Shard(self, step, rows, progress)) if has_work else None
+        returned = step.run(PluginShard(self, step, rows, progress)) if has_work else None
         outcome = Outcome({}, rows.skipped, rows.omitted, sum(len(one.ids) for one in rows.encoded))
         if stage == len(self.passes) - 1:
             outcome.arrays = {
@@ -136,7 +133,7 @@ class Sweep:
     def _culprit(self, step: Pass, rows: Rows) -> str:
         """Where a value that is not finite comes from: a row whose loss is not, or else anywhere in the shard."""
         if rows.encoded and self.method.model_kind != "classifier":
-            for index in np.flatnonzero(~np.isfinite(_Shard(self, step, rows, lambda _: None).losses())):
+            for index in np.flatnonzero(~np.isfinite(PluginShard(self, step, rows, lambda _: None).losses())):
                 return f", at {rows.entries[rows.slots[index]].place}, which you could remove"
         return f", between {rows.entries[0].place} and {rows.entries[-1].place}" if rows.entries else ""
 
@@ -153,7 +150,9 @@ class Sweep:
         parts = iter(usable())
         if (first := next(parts, None)) is None:
             rows = f"{step.over}'s sample" if step.sample else step.over
-            raise InputError(f"No row of the {rows} can be used. For the first, {reasons[0]}.")
+            raise InputError(
+                f"No row of the {rows} can be used. For the first, {reasons[0]}. Mend the rows, or give others."
+            )
         return reduce(step.reduce, parts, first)
 
     def score(self, pool: Sequence[Entry]) -> NDArray[np.float64]:
@@ -197,147 +196,3 @@ def _checked(returned: Any, step: Pass, where: Callable[[], str]) -> Arrays:
             "that the model's weights are finite."
         )
     return arrays
-
-
-def _turns(row: Row) -> list[dict[str, str]]:
-    if isinstance(row, Conversation):
-        return [{"role": turn["role"], "content": turn["content"]} for turn in row.messages]
-    if isinstance(row, Question):
-        context, reply = row.pair()
-        return [{"role": "user", "content": context}, {"role": "assistant", "content": reply.lstrip()}]
-    return [{"role": "assistant", "content": row.text}] if isinstance(row, Text) else []
-
-
-class _Shard:
-    """The `plugins.Shard` that a method is given."""
-
-    def __init__(self, sweep: Sweep, step: Pass, rows: Rows, progress: Callable[[float], None]) -> None:
-        self._sweep, self._step, self.rows, self._progress, self._done = sweep, step, rows, progress, 0
-        self.results, self.pooled, self.positions = sweep.results, sweep.pooled, rows.positions
-        self._told: set[str] = set()
-
-    @cached_property
-    def texts(self) -> list[str]:
-        return [row.text for row in self.rows.usable]
-
-    @cached_property
-    def conversations(self) -> list[list[dict[str, str]]]:
-        return [_turns(row) for row in self.rows.usable]
-
-    @property
-    def reference_texts(self) -> list[str]:
-        return [row.text for row in self._sweep.usable_references.usable]
-
-    @property
-    def weights(self) -> NDArray[np.float64]:
-        if self._step.over != "references":
-            return self._sweep.weights
-        return self._sweep.weights[:, np.searchsorted(self._sweep.usable_references.positions, self.positions)]
-
-    @property
-    def model(self) -> Any:
-        return self._model.network
-
-    @property
-    def tokenizer(self) -> Any:
-        return _needed(self._sweep.tokenizer)()
-
-    @property
-    def batch_tokens(self) -> int:
-        return self._model.batch_tokens
-
-    def next_token_logits(self, prompts: Sequence[Sequence[int]]) -> Iterator[tuple[int, NDArray[np.float64]]]:
-        return self._model.next_token_logits(prompts, self.advance)
-
-    @property
-    def tokens(self) -> list[tuple[NDArray[np.int32], NDArray[np.bool_]]]:
-        return [(row.ids, row.targets) for row in self._encoded]
-
-    def losses(self) -> NDArray[np.float64]:
-        return self._losses(self._encoded, self.advance)
-
-    def reference_losses(self) -> NDArray[np.float64]:
-        _needed(self._sweep.encoder)
-        return self._losses(self._sweep.usable_references.encoded, lambda _: self.advance(0))
-
-    def hidden_states(self, *, weighted: bool = False) -> NDArray[np.float64]:
-        return self._model.hidden_states(self._encoded, self.advance, weighted=weighted)
-
-    def gradient_sums(self, weights: ArrayLike, *, unit: bool = False) -> Arrays:
-        sums = self._gradients.sums(self._encoded, weights, unit=unit, advance=self.advance)
-        return {name: value.cpu().numpy() for name, value in sums.items()}
-
-    def gradient_dots(self, directions: Arrays, *, unit: bool = False) -> NDArray[np.float64]:
-        return self._gradients.dots(self._encoded, directions, unit=unit, advance=self.advance)
-
-    def visit_gradients(self, visit: Callable[["RowGradients"], None], states: "Watch | None" = None) -> None:
-        self._gradients.visit(self._encoded, visit, self.advance, states)
-
-    @cached_property
-    def parameters(self) -> "Mapping[str, Tensor]":
-        from rowsift_services.modeling.gradients import select_parameters
-
-        return select_parameters(self.model, self._sweep.parameters)
-
-    def moments(self, name: str) -> "tuple[Tensor, Tensor, int] | None":
-        if not (stored := self._sweep.moments()):
-            return None
-        first, second, steps = (stored.get(f"{kind}/{name}") for kind in ("exp_avg", "exp_avg_sq", "step"))
-        if (
-            first is None
-            or second is None
-            or steps is None
-            or not first.shape == second.shape == self.parameters[name].shape
-        ):
-            raise InputError(
-                f"The model's optimiser state has no moments that fit {name}. Give --parameters that were trained."
-            )
-        return first, second, int(steps)
-
-    def only(self, *indices: int) -> "_Shard":
-        some = _Shard(self._sweep, self._step, self.rows.only(indices), self._progress)
-        some.advance = self.advance  # type: ignore[method-assign]
-        return some
-
-    def skip(self, index: int, reason: str) -> None:
-        self.rows.skipped[self.rows.slots[index]] = reason or "the method gave it no score"
-
-    def advance(self, rows: int) -> None:
-        self._done += rows
-        self._progress(min(1, self._done / max(1, len(self.positions))))
-
-    def notice(self, text: str) -> None:
-        if text not in self._told:
-            self._told.add(text)
-            self._sweep.notice(text)
-
-    def _losses(self, rows: "Sequence[Encoded]", advance: Callable[[int], None]) -> NDArray[np.float64]:
-        totals = self._model.log_probabilities(rows, advance)
-        return np.array([-total / row.targets.sum() for (total, _), row in zip(totals, rows, strict=True)])
-
-    @property
-    def _encoded(self) -> "list[Encoded]":
-        _needed(self._sweep.encoder)
-        return self.rows.encoded
-
-    @cached_property
-    def _model(self) -> Any:
-        return _needed(self._sweep.model)()
-
-    @cached_property
-    def _gradients(self) -> "Gradients":
-        from rowsift_services.modeling.gradients import gradients_of
-
-        gradients = gradients_of(self._model, self._sweep.parameters)
-        if slow := gradients.slow:
-            self.notice(
-                f"{len(slow)} parameters, such as {slow[0]}, are in layers that the fast path does not know. Their "
-                "gradients are taken one row at a time, which is as exact but slower."
-            )
-        return gradients
-
-
-def _needed(part: Any) -> Any:
-    if part is None:
-        raise InputError("The method uses the model or tokens, but its needs_model or reads_tokens is False. Mend it.")
-    return part

@@ -2,36 +2,34 @@
 
 import math
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from itertools import chain, islice, product
+from itertools import chain, product
 from typing import TYPE_CHECKING, Annotated, Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 from pydantic import AfterValidator, Field
 
-from rowsift.errors import InputError, PreconditionError
+from rowsift.errors import InputError
 from rowsift_services.data import tables
 from rowsift_services.data.tables import Dataset, Entry
+from rowsift_services.data.tasks import DataTask
 from rowsift_services.modeling.settings import Encoding, Precision
 from rowsift_services.plugins import Arrays, Method, Pass
 from rowsift_services.runtime.ahead import ReadAhead
-from rowsift_services.runtime.tasks import Spec, Stage, Task
-from rowsift_services.scoring import precision, registry
-from rowsift_services.scoring.aggregation import Aggregate, Aggregation
+from rowsift_services.runtime.ids import DatasetId, ModelId
+from rowsift_services.runtime.tasks import Spec, Stage
+from rowsift_services.scoring import precision, registry, table
 from rowsift_services.scoring.checkpoints import Checkpoint, mean_rates
-from rowsift_services.scoring.shards import SCORES, Outcome, Rows, Sweep, drawn
+from rowsift_services.scoring.columns import Aggregate, Columns
+from rowsift_services.scoring.shards import Outcome, Rows, Sweep, drawn
 
 if TYPE_CHECKING:
     from rowsift_services.modeling.encoding import Encoder
 
 # A shard of an early pass may store an array as large as the model, so there are few of them.
 _EARLY_SHARD_ROWS, _REFERENCE_SHARDS = 256, 24
-_BLOCK_BYTES, _GROUP_BYTES = 2 * 10**9, 4 * 10**6
+_BLOCK_BYTES = 2 * 10**9
 
 
 def _compiles(pattern: str | None) -> str | None:
@@ -50,16 +48,16 @@ def _split(positions: Sequence[int], size: int) -> list[Sequence[int]]:
 
 
 class ScoreSpec(Spec):
-    pool: str
-    references: str | None = None
+    pool: DatasetId
+    references: DatasetId | None = None
     method: str = "auto"
     options: dict[str, Any] = {}
-    model: str | None = None
+    model: ModelId | None = None
     parameters: Selector = None
     precision: Precision = "auto"
     encoding: Encoding = Encoding()
     aggregate: Aggregate = "mean"
-    checkpoints: list[str] = []
+    checkpoints: list[ModelId] = []
     block: int | None = Field(default=None, ge=1)
 
 
@@ -88,7 +86,7 @@ class _Results(Mapping[str, Arrays]):
         return len(self._numbers)
 
 
-class Score(Task[ScoreSpec]):
+class Score(DataTask[ScoreSpec]):
     kind = "score"
     spec_type = ScoreSpec
     divisible = True
@@ -119,40 +117,28 @@ class Score(Task[ScoreSpec]):
         return sweep.run(step.number, reader.take(shard), self.report).to_record()
 
     def finish(self) -> str:
-        self._current, aggregation, path = None, self._aggregation, self.scratch / tables.SCORES
-        schema = tables.COLUMNS_SCHEMA if aggregation.keeps_columns else tables.SCORES_SCHEMA
-        hashes, start, omitted, tokens = self._pool.values("row_hash"), 0, Counter[str](), 0
-        waiting: list[pa.Table] = []
-        with pq.ParquetWriter(path, schema) as writer:
-            for outcome in self._combined():
-                found, count = outcome.arrays[SCORES], len(outcome.skipped)
-                columns = [range(start, start + count), pa.array(aggregation.reduce(found), from_pandas=True)]
-                columns += [outcome.skipped, list(islice(hashes, count))]
-                if aggregation.keeps_columns:
-                    columns.append(self._as_lists(found))
-                waiting.append(pa.table(columns, schema=schema))
-                start, tokens = start + count, tokens + outcome.tokens
-                omitted.update(outcome.omitted)
-                if start == len(self._pool) or sum(one.nbytes for one in waiting) > _GROUP_BYTES:
-                    writer.write_table(pa.concat_tables(waiting))
-                    waiting.clear()
+        self._current, columns, path = None, self._columns, self.scratch / tables.SCORES
+        # Only columns that are kept need `_live`, and with it a tokenizer.
+        live = self._live if columns.are_kept else []
+        omitted, tokens = table.write(path, self._pool, self._combined(), columns, live)
         written = Dataset(path)
-        if all(written.values("skipped")):
-            raise InputError(f"No row of the pool can be scored. For the first, {next(written.values('skipped'))}.")
-        self._account(self._pool, written.values("skipped"), omitted, "rows", "have no score")
+        tables.check_any(self._pool.values("place"), written.values("skipped"), "No row of the pool can be scored")
+        self.job.add_notice(
+            *tables.describe_unread(self._pool, written.values("skipped"), omitted, "rows", "have no score")
+        )
         scores = (one for one in written.values("score") if one is not None)
         first = next(scores)
-        if start > 1 and all(one == first for one in scores):
+        if len(written) > 1 and all(one == first for one in scores):
             self.job.add_notice("Every row has the same score, so the scores rank nothing. Try another method.")
-        summary: dict[str, Any] = {"rows": start, "skipped": sum(map(bool, written.values("skipped")))}
+
+        summary: dict[str, Any] = {"rows": len(written), "skipped": sum(map(bool, written.values("skipped")))}
         summary |= {"method": self.spec.method, "meaning": self._method.meaning}
         if self.spec.references:
-            summary["meaning"] += f" {aggregation.meaning}"
-            summary |= {"aggregate": aggregation.name} | ({"groups": aggregation.groups} if aggregation.groups else {})
+            summary["meaning"] += f" {columns.meaning}"
+            summary |= {"aggregate": columns.aggregate} | ({"groups": columns.groups} if columns.groups else {})
         if self._checkpoints:
-            summary |= {"precision": self._precision} | (
-                {"cut": omitted[tables.END], "tokens": tokens} if tokens else {}
-            )
+            summary["precision"] = self._precision
+            summary |= {"cut": omitted[tables.END], "tokens": tokens} if tokens else {}
         if self.spec.checkpoints:
             summary["checkpoint_weights"] = self._checkpoint_weights
         return self.publish("scores", summary)
@@ -161,49 +147,35 @@ class Score(Task[ScoreSpec]):
         name = self.spec.pool if self._passes[step.number].over != "references" else self.spec.references
         shards, encoder = self._shards(step), self._encoder
         # The reading thread has a handle on the file to itself.
-        data = Dataset(self.input(name or "", "dataset").path(tables.ROWS))
+        data = self.dataset(name or "")
         return ReadAhead(lambda shard: Rows(data.entries(shards[shard]), encoder), len(shards), self.workers)
 
     def _combined(self) -> Iterator[Outcome]:
-        """For each shard of the pool, the blocks side by side, summed over the checkpoints."""
         last = [number for number, step in enumerate(self._steps) if step.number == len(self._passes) - 1]
-        weights = np.repeat(self._checkpoint_weights, self._block_count)
         for outcomes in zip(*map(self._outcomes, last), strict=True):
             self.report()
-            parts = [weight * one.arrays[SCORES] for weight, one in zip(weights, outcomes, strict=True)]
-            blocks = [sum(parts[block :: self._block_count]) for block in range(self._block_count)]
-            skipped = [
-                next(filter(None, reasons), None) for reasons in zip(*(one.skipped for one in outcomes), strict=True)
-            ]
-            scores = np.hstack(blocks)
-            scores[[bool(reason) for reason in skipped]] = np.nan
-            yield Outcome({SCORES: scores}, skipped, outcomes[0].omitted, outcomes[0].tokens)
-
-    def _as_lists(self, found: Any) -> pa.Array:
-        """With a null for each column that has no usable reference, and for each row that has no score."""
-        scored, width = ~np.isnan(found[:, 0]), len(self._aggregation.columns)
-        whole = np.full((scored.sum(), width), np.nan)
-        whole[:, self._live] = found[scored]
-        offsets = pa.array(np.cumsum([0, *scored]) * width, pa.int32())
-        return pa.ListArray.from_arrays(offsets, pa.array(whole.ravel(), from_pandas=True), mask=pa.array(~scored))
-
-    def _account(self, data: Dataset, reasons: Any, omitted: Counter[str], noun: str, verb: str) -> None:
-        for sentence in tables.describe_unread(data, reasons, omitted, noun, verb):
-            self.job.add_notice(sentence)
+            yield table.combined(outcomes, self._checkpoint_weights)
 
     def _outcomes(self, stage: int) -> Iterator[Outcome]:
         return map(Outcome.from_record, self.records(stage))
 
     @cached_property
     def _method(self) -> Method:
-        method, versions = registry.build(self.spec.method, self.spec.options), self.job.request()["versions"]
-        if (registry.version(type(method)), method.depends_on()) != (versions["method"], versions.get("outside", "")):
-            raise PreconditionError(f"The code of {self.spec.method} has changed since the server started. Restart it.")
+        method = registry.build(self.spec.method, self.spec.options)
+        self.check_versions(
+            f"The method {self.spec.method!r}", method=registry.version(type(method)), outside=method.depends_on()
+        )
         return method
 
     @cached_property
+    def _common(self) -> Sweep:
+        """What the sweeps of all steps share. It needs no tokenizer or model."""
+        pooled = self.spec.aggregate == "pooled"
+        return Sweep(self._method, self._references, notice=self.job.add_notice, pooled=pooled)
+
+    @property
     def _passes(self) -> list[Pass]:
-        return Sweep(self._method, []).passes
+        return self._common.passes
 
     @cached_property
     def _steps(self) -> list[_Step]:
@@ -232,23 +204,23 @@ class Score(Task[ScoreSpec]):
 
     @cached_property
     def _pool(self) -> Dataset:
-        return Dataset(self.input(self.spec.pool, "dataset").path(tables.ROWS))
+        return self.dataset(self.spec.pool)
 
     @cached_property
     def _reference_data(self) -> Dataset:
         assert self.spec.references
-        return Dataset(self.input(self.spec.references, "dataset").path(tables.ROWS))
+        return self.dataset(self.spec.references)
 
     @cached_property
     def _references(self) -> list[Entry]:
         return self._reference_data.entries() if self.spec.references else []
 
     @cached_property
-    def _aggregation(self) -> Aggregation:
-        aggregation = Aggregation.of(self.spec.aggregate, self._references)
-        if len(aggregation.groups) == 1:
+    def _columns(self) -> Columns:
+        columns = Columns.of(self.spec.aggregate, self._references)
+        if len(columns.groups) == 1:
             self.job.add_notice("The references are all one group. A `subject` column, or a file for each, makes more.")
-        return aggregation
+        return columns
 
     @cached_property
     def _live(self) -> list[int]:
@@ -256,14 +228,15 @@ class Score(Task[ScoreSpec]):
         if not self.spec.references:
             return [0]
         rows = Rows(self._references, self._encoder)
-        if not rows.slots:
-            raise InputError(f"No row of the references can be used. For the first, {rows.skipped[0]}.")
-        self._account(self._reference_data, rows.skipped, rows.omitted, "references", "are left out")
-        return self._aggregation.live(set(rows.positions))
+        tables.check_any(self._reference_data.values("place"), rows.skipped, "No row of the references can be used")
+        self.job.add_notice(
+            *tables.describe_unread(self._reference_data, rows.skipped, rows.omitted, "references", "are left out")
+        )
+        return self._columns.live(set(rows.positions))
 
     @cached_property
     def _block_size(self) -> int:
-        columns = len(self._aggregation.columns)
+        columns = len(self._columns.members)
         if columns == 1 or not (self.spec.parameters and self._method.in_blocks):
             return columns
         return self.spec.block or max(
@@ -273,18 +246,16 @@ class Score(Task[ScoreSpec]):
     @cached_property
     def _block_count(self) -> int:
         # With one block there is no need for a tokenizer, which a server that only starts workers has not loaded.
-        return (
-            1 if len(self._aggregation.columns) <= self._block_size else math.ceil(len(self._live) / self._block_size)
-        )
+        return 1 if len(self._columns.members) <= self._block_size else math.ceil(len(self._live) / self._block_size)
 
     def _block(self, number: int) -> list[list[int]]:
         chosen = self._live[number * self._block_size : (number + 1) * self._block_size]
-        return [self._aggregation.columns[one] for one in chosen]
+        return [self._columns.members[one] for one in chosen]
 
     @cached_property
     def _checkpoints(self) -> list[Checkpoint]:
         ids = [*self.spec.checkpoints, self.spec.model] if self.spec.model else []
-        return [Checkpoint(self.input(one, "model"), self._method.model_kind, self.batch_budget) for one in ids]
+        return [Checkpoint(self, one, self._method.model_kind) for one in ids]
 
     @cached_property
     def _checkpoint_weights(self) -> list[float]:
@@ -304,8 +275,7 @@ class Score(Task[ScoreSpec]):
         """With `trial`, in that precision rather than the job's."""
         # A mistake in these should show before the first pass, and not after the last.
         assert len(self._checkpoint_weights) == len(self._checkpoints or [None]), "one weight for each checkpoint"
-        sweep = Sweep(self._method, self._references, self._encoder, notice=self.job.add_notice)
-        sweep.columns, sweep.pooled = self._block(step.block), self.spec.aggregate == "pooled"
+        sweep = replace(self._common, encoder=self._encoder, columns=self._block(step.block))
         sweep.results = _Results([one.name for one in self._passes[: step.number]], partial(self._gather, step))
         if self._checkpoints:
             checkpoint, sweep.parameters = self._checkpoints[step.checkpoint], self.spec.parameters or "all"
@@ -315,7 +285,7 @@ class Score(Task[ScoreSpec]):
 
     def _gather(self, step: _Step, number: int) -> Arrays:
         earlier = _Step(step.checkpoint, 0 if self._passes[number].shared else step.block, number)
-        return Sweep(self._method, []).gather(number, self._outcomes(self._steps.index(earlier)))
+        return self._common.gather(number, self._outcomes(self._steps.index(earlier)))
 
     def _model(self, checkpoint: Checkpoint, trial: str | None) -> Any:
         self.report()
@@ -323,7 +293,5 @@ class Score(Task[ScoreSpec]):
 
     @cached_property
     def _precision(self) -> str:
-        if self.spec.precision != "auto":
-            return self.spec.precision
         sweep_in = partial(self._sweep, _Step(len(self._checkpoints) - 1, 0, 0))
-        return self.decide("precision", lambda: precision.choose(self._pool, sweep_in, self.job.add_notice))
+        return self.precision(self.spec.precision, lambda: precision.choose(self._pool, sweep_in, self.job.add_notice))

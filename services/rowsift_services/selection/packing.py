@@ -12,42 +12,44 @@ from rowsift.errors import InputError
 from rowsift_services.data import tables
 from rowsift_services.data.rows import Tokens
 from rowsift_services.data.tables import Dataset
+from rowsift_services.data.tasks import DataTask
 from rowsift_services.modeling.settings import Encoding
-from rowsift_services.runtime import models
-from rowsift_services.runtime.tasks import Spec, Task
+from rowsift_services.runtime.ids import DatasetId, ModelId
+from rowsift_services.runtime.tasks import Spec
 
 if TYPE_CHECKING:
     from rowsift_services.modeling.encoding import Encoder, Vocabulary
 
 
 class PackSpec(Spec):
-    dataset: str
-    model: str
+    dataset: DatasetId
+    model: ModelId
     encoding: Encoding = Encoding()
     limit: int | None = Field(default=None, ge=1)
 
 
-class Pack(Task[PackSpec]):
+class Pack(DataTask[PackSpec]):
     kind = "pack"
     spec_type = PackSpec
 
     def finish(self) -> str:
         from rowsift_services.modeling.encoding import Encoder, Vocabulary
 
-        encoder = Encoder(Vocabulary(*models.folders(self.input(self.spec.model, "model"))), self.spec.encoding)
+        encoder = Encoder(Vocabulary(*self.folders(self.spec.model)), self.spec.encoding)
         reasons: list[str | None] = []
         blocks = enumerate(islice(self._blocks(encoder, reasons), self.spec.limit))
         tables.write(self.scratch / tables.ROWS, (_line(*block, encoder.vocabulary) for block in blocks))
         packed = Dataset(self.scratch / tables.ROWS)
         if not len(packed):
             raise InputError(f"The rows do not fill one block of {encoder.max_length:,} tokens. Give more of them.")
-        for sentence in tables.describe_skipped(self._documents.values("place"), reasons, "rows", "are not packed"):
-            self.job.add_notice(sentence)
-        return self.publish("dataset", packed.summary() | {"tokens": len(packed) * encoder.max_length})
+        self.job.add_notice(
+            *tables.describe_skipped(self._documents.values("place"), reasons, "rows", "are not packed")
+        )
+        return self.publish_dataset({"tokens": len(packed) * encoder.max_length})
 
     @cached_property
     def _documents(self) -> Dataset:
-        return Dataset(self.input(self.spec.dataset, "dataset").path(tables.ROWS))
+        return self.dataset(self.spec.dataset)
 
     def _blocks(self, encoder: "Encoder", reasons: list[str | None]) -> Iterator[list[int]]:
         """`reasons` gets, for each document that is read, why it is left out."""
@@ -55,8 +57,7 @@ class Pack(Task[PackSpec]):
         size = encoder.max_length
         for chunk in self._documents.chunks():
             self.report()
-            encoded = iter(encoder.encode([entry.row for entry in chunk if entry.row], whole=True))
-            for row in (entry.skipped or next(encoded) for entry in chunk):
+            for row in encoder.encode_entries(chunk, whole=True):
                 reasons.append(row if isinstance(row, str) else None)
                 waiting += [] if isinstance(row, str) else row.ids.tolist()
             whole = len(waiting) // size * size

@@ -13,6 +13,7 @@ from rowsift.errors import InputError
 from rowsift_services.data import profiles, tables
 from rowsift_services.data.rows import Row, Text, Tokens
 from rowsift_services.data.tables import Dataset
+from rowsift_services.runtime.ids import DatasetId
 from rowsift_services.runtime.tasks import Stage
 from rowsift_services.selection.leaks import LeakFinder
 from rowsift_services.selection.tokenizing import TokenizingTask, WithTokenizer
@@ -23,8 +24,8 @@ _NAMED_ROWS = 5
 
 
 class ScreenSpec(WithTokenizer):
-    dataset: str
-    benchmarks: list[str] = []
+    dataset: DatasetId
+    benchmarks: list[DatasetId] = []
     keep_leaks: bool = False
     dedupe: bool = False
 
@@ -55,8 +56,6 @@ class Screen(TokenizingTask[ScreenSpec]):
         return json.dumps(findings).encode()
 
     def finish(self) -> str:
-        for benchmark in self.spec.benchmarks:
-            self.input(benchmark, "dataset")
         findings = [_Finding(*one) for record in self.records(0) for one in json.loads(record)]
         pairs = [{"row": row, "item": item} for row, one in enumerate(findings) for item in one.items]
         schema = pa.schema({"row": pa.int64(), "item": pa.int64()})
@@ -64,7 +63,7 @@ class Screen(TokenizingTask[ScreenSpec]):
         tables.write(self.scratch / tables.ROWS, self._marked(findings))
         source, screened = self.input(self.spec.dataset, "dataset"), Dataset(self.scratch / tables.ROWS)
         typed = {name: digest for name, digest in source.files.items() if name == tables.TYPED}
-        summary = screened.summary() | {
+        summary: dict[str, Any] = {
             "leaks": len({pair["row"] for pair in pairs}),
             "leaked_items": len({pair["item"] for pair in pairs}),
         }
@@ -72,7 +71,7 @@ class Screen(TokenizingTask[ScreenSpec]):
             summary["duplicates"] = sum(reason == _REPEAT_REASON for reason in screened.values("skipped"))
         if self.spec.model:
             summary |= self._in_tokens(findings)
-        return self.publish("dataset", summary, self.store_scratch() | typed)
+        return self.publish_dataset(summary, self.store_scratch() | typed)
 
     def _marked(self, findings: list[_Finding]) -> Iterator[dict[str, Any]]:
         firsts = profiles.first_copies(self._data) if self.spec.dedupe else range(len(findings))
@@ -114,7 +113,7 @@ class Screen(TokenizingTask[ScreenSpec]):
 
     @cached_property
     def _data(self) -> Dataset:
-        return Dataset(self.input(self.spec.dataset, "dataset").path(tables.ROWS))
+        return self.dataset(self.spec.dataset)
 
     @cached_property
     def _shards(self) -> list[range]:
@@ -125,7 +124,7 @@ class Screen(TokenizingTask[ScreenSpec]):
         """One for each benchmark, since each has its own template."""
         finders, start = [], 0
         for benchmark in self.spec.benchmarks:
-            items = Dataset(self.input(benchmark, "dataset").path(tables.ROWS)).entries()
+            items = self.dataset(benchmark).entries()
             rows = {start + entry.position: entry.row for entry in items if entry.row}
             readable = {n: Text(text=self._text(row)) if isinstance(row, Tokens) else row for n, row in rows.items()}
             finders.append(LeakFinder(readable))

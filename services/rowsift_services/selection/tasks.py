@@ -1,10 +1,8 @@
 """The job that chooses rows."""
 
-import json
 from typing import Any, Self
 
 import numpy as np
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
@@ -13,9 +11,9 @@ from rowsift_services.data import layouts, tables
 from rowsift_services.data.fields import is_blank
 from rowsift_services.data.scores import read_columns, scores_for
 from rowsift_services.data.tables import Dataset
-from rowsift_services.runtime.manifests import Artifact
-from rowsift_services.runtime.tasks import Task
+from rowsift_services.runtime.ids import DatasetId, ScoresId
 from rowsift_services.selection import ranking
+from rowsift_services.selection.subsets import publish_rows
 from rowsift_services.selection.tokenizing import TokenizingTask, WithTokenizer
 
 # Ties are worth a notice once position, and not score, has picked more than this share of the rows.
@@ -23,8 +21,8 @@ _FEW_TIES = 0.05
 
 
 class SelectSpec(WithTokenizer):
-    pool: str
-    scores: str | None = None
+    pool: DatasetId
+    scores: ScoresId | None = None
     keep: str | None = None
     drop: str | None = None
     keep_tokens: int | None = Field(default=None, gt=0)
@@ -59,7 +57,7 @@ class Select(TokenizingTask[SelectSpec]):
 
     def finish(self) -> str:
         spec, source = self.spec, self.input(self.spec.pool, "dataset")
-        pool = Dataset(source.path(tables.ROWS))
+        pool = self.dataset(spec.pool)
         scores = self._scores(pool) if spec.scores else np.zeros(len(pool))
         unusable = np.array([bool(reason) for reason in pool.values("skipped")])
         if unscored := int(np.isnan(scores[~unusable]).sum()):
@@ -93,8 +91,7 @@ class Select(TokenizingTask[SelectSpec]):
             raise InputError(f"--drop {spec.drop} would leave no rows. Drop fewer than {len(pool)}.")
         if spec.scores and not (spec.temperature or spec.round_robin):
             self._note_ties(scores, order, count)
-        _copy_rows(source, ~chosen if spec.drop else chosen, self)
-        return self.publish("dataset", Dataset(self.scratch / tables.ROWS).summary() | summary)
+        return publish_rows(self, source, ~chosen if spec.drop else chosen, **summary)
 
     def _capped(
         self, pool: Dataset, order: NDArray[np.int64], sizes: NDArray[np.int64], budget: int
@@ -102,7 +99,7 @@ class Select(TokenizingTask[SelectSpec]):
         if not (self.spec.group_by and self.spec.max_share):
             return order
         name, groups = self.spec.group_by, list[str | None]()
-        for record in map(json.loads, pool.values("record")):
+        for record in pool.records():
             self.report()
             value = record[name] if name in record else layouts.folded(record).get(layouts.fold(name))
             groups.append(None if is_blank(value) else str(value).strip())
@@ -132,15 +129,3 @@ class Select(TokenizingTask[SelectSpec]):
             self.job.add_notice(
                 f"{tied:,} of the top {count:,} rows tie with rows below them, and won by coming first."
             )
-
-
-def _copy_rows(source: Artifact, wanted: NDArray[np.bool_], task: Task[Any]) -> None:
-    for name in {tables.ROWS, tables.TYPED} & source.files.keys():
-        # With pre_buffer, it would read the whole file ahead.
-        file, start = pq.ParquetFile(source.path(name), pre_buffer=False), 0
-        with pq.ParquetWriter(task.scratch / name, file.schema_arrow, compression="zstd") as writer:
-            for batch in file.iter_batches(tables.GROUP_ROWS, use_threads=False):
-                task.report()
-                if (here := wanted[start : start + len(batch)]).any():
-                    writer.write_batch(batch.filter(here))
-                start += len(batch)

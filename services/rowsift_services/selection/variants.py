@@ -1,8 +1,7 @@
 """The jobs that split variants by their original, and that tie them to a benchmark."""
 
-import hashlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
@@ -10,9 +9,14 @@ from pydantic import Field
 
 from rowsift.errors import InputError
 from rowsift_services.data import tables
-from rowsift_services.runtime.tasks import Spec, Task
+from rowsift_services.data.tasks import DataTask
+from rowsift_services.runtime.ids import DatasetId
+from rowsift_services.runtime.tasks import Spec
+from rowsift_services.selection.subsets import is_held_out
 from rowsift_services.variants import audit, catalog, records, text
 from rowsift_services.variants.records import Variant
+
+_ELSEWHERE = "its original is not in the benchmark"
 
 
 class _Excluding(Spec):
@@ -22,11 +26,10 @@ class _Excluding(Spec):
 S = TypeVar("S", bound=_Excluding)
 
 
-class _VariantTask(Task[S]):
+class _VariantTask(DataTask[S]):
     def _read(self, dataset: str) -> list[Variant]:
-        found = records.read(tables.Dataset(self.input(dataset, "dataset").path(tables.ROWS)))
-        for sentence in records.describe_unread(found, "are left out"):
-            self.job.add_notice(sentence)
+        found = records.read(self.dataset(dataset))
+        self.job.add_notice(*records.describe_unread(found, "are left out"))
         return records.usable(found)
 
     def _without_excluded(self, variants: Sequence[Variant]) -> list[Variant]:
@@ -37,18 +40,18 @@ class _VariantTask(Task[S]):
 
     def _publish(self, rows: Sequence[tuple[Variant, dict[str, Any]]], **summary: Any) -> str:
         records.write(self.scratch / tables.ROWS, rows)
-        return self.publish("dataset", tables.Dataset(self.scratch / tables.ROWS).summary() | summary)
+        return self.publish_dataset(summary)
 
 
-class SplitSpec(_Excluding):
-    dataset: str
+class SplitVariantsSpec(_Excluding):
+    dataset: DatasetId
     part: Literal["train", "held_out", "held_out_originals"]
     held_out: float = Field(default=0.1, gt=0, lt=1)
 
 
-class Split(_VariantTask[SplitSpec]):
+class SplitVariants(_VariantTask[SplitVariantsSpec]):
     kind = "split-variants"
-    spec_type = SplitSpec
+    spec_type = SplitVariantsSpec
 
     def finish(self) -> str:
         spec, given = self.spec, self._without_excluded(self._read(self.spec.dataset))
@@ -57,7 +60,7 @@ class Split(_VariantTask[SplitSpec]):
                 "No row holds its original, and training needs both. Give rows with original_context, original_choices "
                 "and original_label, as `rowsift augment` writes them."
             )
-        chosen = [one for one in given if self._is_held_out(one) != (spec.part == "train")]
+        chosen = [one for one in given if is_held_out(one.family, spec.held_out) != (spec.part == "train")]
         if spec.part == "held_out_originals":
             originals = {
                 one.family: replace(one, type=catalog.ORIGINAL, item=one.original, original=None, labels={})
@@ -72,15 +75,10 @@ class Split(_VariantTask[SplitSpec]):
             )
         return self._publish([(one, {}) for one in chosen], originals=len({one.family for one in chosen}))
 
-    def _is_held_out(self, one: Variant) -> bool:
-        """No seed enters, so a model from any earlier run has not seen what a later one is measured on."""
-        digest = hashlib.sha256(one.family.encode()).digest()
-        return int.from_bytes(digest[:8]) < self.spec.held_out * 2**64
-
 
 class JoinSpec(_Excluding):
-    benchmark: str | None = None
-    variants: str
+    benchmark: DatasetId | None = None
+    variants: DatasetId
     limit: int | None = Field(default=None, ge=1)
 
 
@@ -89,23 +87,25 @@ class Join(_VariantTask[JoinSpec]):
     spec_type = JoinSpec
 
     def finish(self) -> str:
-        spec, finder = self.spec, None
+        spec, find = self.spec, None
         if spec.benchmark:
             if "task" in self.input(spec.benchmark, "dataset").summary:
                 raise InputError(
                     "An lm-eval task has its own prompts, which variants cannot share. Give the items' file."
                 )
-            finder = _Finder(self._read(spec.benchmark))
+            find = self._finder(spec.benchmark)
         given = self._without_excluded(self._read(spec.variants))
-        found = [_unwanted(one) or (finder.find(one) if finder else None) for one in given]
+        found = [_unwanted(one) or (find(one) if find else None) for one in given]
         reasons = [one if isinstance(one, str) else None for one in found]
         if given and all(reasons):
             raise InputError(
                 f"No variant can be used. At {given[0].place}, {reasons[0]}. Give variants, and the benchmark that "
                 "they were made from."
             )
-        for sentence in tables.describe_skipped([one.place for one in given], reasons, "variants", "are left out"):
-            self.job.add_notice(sentence)
+        self.job.add_notice(*tables.describe_skipped([one.place for one in given], reasons, "variants", "are left out"))
+        if "review sheet" in self.input(spec.variants, "dataset").summary.get("layouts", ()):
+            open_ = [None if "valid" in one.labels else "the sheet lacks some of its three answers" for one in given]
+            self.job.add_notice(*tables.describe_skipped([one.place for one in given], open_, "variants", "are kept"))
         joined: list[tuple[Variant, dict[str, Any]]] = []
         for one, source in zip(given, found, strict=True):
             if source is None:
@@ -116,9 +116,19 @@ class Join(_VariantTask[JoinSpec]):
         if not joined:
             raise InputError("--limit and --exclude leave no original that has a variant. Loosen them.")
         audited = audit.audit([one for one, _ in joined])
-        for sentence in audit.describe(audited):
-            self.job.add_notice(sentence)
+        self.job.add_notice(*audit.describe(audited))
         return self._publish(joined, audit=audited)
+
+    def _finder(self, benchmark: str) -> Callable[[Variant], Variant | str]:
+        """Variants that are tied to a benchmark keep their originals in a part of it, whose rows are renumbered."""
+        originals, whole = self._read(benchmark), self.input(self.spec.variants, "dataset").spec.get("benchmark")
+        is_tied = "variants" in self.input(self.spec.variants, "dataset").spec
+        if not (is_tied and whole and whole == self.input(benchmark, "dataset").spec.get("dataset")):
+            return _Finder(originals).find
+        ours, theirs = (self.dataset(one).column("source_row") for one in (benchmark, whole))
+        by_source = {ours[one.position]: one for one in originals}
+        rows = [record["original_row"] for record in self.dataset(self.spec.variants).records()]
+        return lambda one: by_source.get(theirs[rows[one.position]], _ELSEWHERE)
 
 
 def _unwanted(one: Variant) -> str | None:
@@ -143,4 +153,4 @@ class _Finder:
             return by_id or "the benchmark has no original with its id"
         # Ids are reused between files, so text that disagrees outweighs an id that agrees.
         same = self._by_text.get((text.plain(one.original.context), text.plain(one.original.answer)), [])
-        return by_id if by_id and by_id in same else next(iter(same), "its original is not in the benchmark")
+        return by_id if by_id and by_id in same else next(iter(same), _ELSEWHERE)

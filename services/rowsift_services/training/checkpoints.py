@@ -9,6 +9,7 @@ from rowsift_services.runtime.tasks import Task
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from rowsift_services.training.loop import Trainer
     from rowsift_services.training.ranks import Ranks
 
 # A kill loses at most this share of the steps, or this much time.
@@ -33,6 +34,11 @@ class Checkpoints:
         if self._ranks.leads:
             self._path.unlink()
         return state
+
+    def train(self, trainer: "Trainer", steps: int) -> None:
+        while len(trainer.history) < steps:
+            trainer.step()
+            self.after_step(len(trainer.history), steps, trainer.state)
 
     def after_step(self, done: int, steps: int, state: Callable[[], dict[str, "Tensor"]]) -> None:
         """Saves the state if that is due, and reports progress. A process that is told to stop saves first."""

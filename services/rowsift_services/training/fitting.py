@@ -11,8 +11,7 @@ from scipy.stats import spearmanr
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
-from rowsift.errors import InputError
-from rowsift_services.modeling import batching, chunks
+from rowsift_services.modeling import batching, chunks, loading
 from rowsift_services.modeling.classifier import Classifier
 from rowsift_services.modeling.model import default_device
 from rowsift_services.training.loop import Trainer
@@ -28,18 +27,8 @@ class Example:
 def prepare(base: Path, seed: int) -> Any:
     """The model, with a new head that has one output."""
     torch.manual_seed(seed)
-    try:
-        network = AutoModelForSequenceClassification.from_pretrained(
-            base,
-            num_labels=1,
-            problem_type="regression",
-            ignore_mismatched_sizes=True,
-            dtype=torch.float32,
-            use_safetensors=True,
-            trust_remote_code=False,
-        )
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot make a regressor of the model: {str(error).splitlines()[0]} Give another.") from error
+    head = {"num_labels": 1, "problem_type": "regression", "ignore_mismatched_sizes": True}
+    network, _ = loading.pretrained(AutoModelForSequenceClassification, "a regressor", base, "float32", **head)
     return network.to(default_device())
 
 

@@ -1,7 +1,7 @@
 """The training loop. A step depends only on its number and the state before it, so a resumed run is the same run."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -26,6 +26,27 @@ def pack(rows: Sequence[Encoded], length: int) -> list[Encoded]:
     ids = np.concatenate([row.ids for row in rows])
     blocks = (ids[start : start + length] for start in range(0, len(ids) - 1, length))
     return [Encoded(block, np.arange(len(block)) > 0) for block in blocks]
+
+
+def moments_of(optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Adam's state, under "exp_avg/NAME", "exp_avg_sq/NAME" and "step/NAME"."""
+    states = {name: optimizer.state.get(value) for name, value in parameters.items()}
+    return {f"{key}/{name}": one[key] for name, one in states.items() if one for key in _MOMENTS}
+
+
+def load_state(optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
+    """From the weights, under "weight/NAME", and `moments_of`."""
+    for name, value in parameters.items():
+        value.detach().copy_(shaped_like(value, state[f"weight/{name}"]))
+    _load_moments(optimizer, parameters, state)
+
+
+def _load_moments(
+    optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor], state: Mapping[str, Tensor]
+) -> None:
+    for name, value in parameters.items():
+        if f"step/{name}" in state:
+            optimizer.state[value] = {key: shaped_like(value, state[f"{key}/{name}"]) for key in _MOMENTS}
 
 
 class Trainer:
@@ -74,9 +95,7 @@ class Trainer:
         self.history.append([loss, rate, norm])
 
     def moments(self) -> dict[str, Tensor]:
-        """Adam's state, under "exp_avg/NAME", "exp_avg_sq/NAME" and "step/NAME"."""
-        states = {name: self._optimizer.state.get(value) for name, value in self._parameters.items()}
-        return self._gathered({f"{key}/{name}": one[key] for name, one in states.items() if one for key in _MOMENTS})
+        return self._gathered(moments_of(self._optimizer, self._parameters))
 
     def weights(self) -> dict[str, Tensor]:
         return self._gathered({name: value.detach() for name, value in self._parameters.items()})
@@ -87,9 +106,7 @@ class Trainer:
 
     def restore(self, state: dict[str, Tensor]) -> None:
         self.history = state["history"].tolist()
-        for name, value in self._parameters.items():
-            value.detach().copy_(shaped_like(value, state[f"weight/{name}"]))
-        self._load_moments(state)
+        load_state(self._optimizer, self._parameters, state)
 
     def adopt(self, moments: dict[str, Tensor]) -> None:
         """Starts Adam from another run's state."""
@@ -102,12 +119,7 @@ class Trainer:
                 )
             for key in _MOMENTS[:2]:
                 moments[f"{key}/{name}"] = moments[f"{key}/{name}"].to(value.dtype)
-        self._load_moments(moments)
-
-    def _load_moments(self, state: dict[str, Tensor]) -> None:
-        for name, value in self._parameters.items():
-            if f"step/{name}" in state:
-                self._optimizer.state[value] = {key: shaped_like(value, state[f"{key}/{name}"]) for key in _MOMENTS}
+        _load_moments(self._optimizer, self._parameters, moments)
 
     def _wrapped(self, network: Any) -> Any:
         if self._ranks.size > 1 and self._settings.tuning == "full":

@@ -1,7 +1,5 @@
 """The job that fits a model to predict rows' scores from their text."""
 
-import json
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,8 +8,9 @@ from pydantic import Field
 from rowsift.errors import InputError
 from rowsift_services.data import tables
 from rowsift_services.data.scores import scores_for
-from rowsift_services.runtime import models
-from rowsift_services.runtime.tasks import Spec, Stage, Task
+from rowsift_services.runtime.ids import DatasetId, ModelId, ScoresId
+from rowsift_services.runtime.tasks import Spec
+from rowsift_services.training.base import TrainingTask
 from rowsift_services.training.checkpoints import Checkpoints
 from rowsift_services.training.settings import Settings
 
@@ -23,9 +22,9 @@ _HELD_OUT, _MIN_ROWS = 0.1, 30
 
 
 class RegressorSpec(Spec):
-    data: str
-    scores: str
-    model: str
+    data: DatasetId
+    scores: ScoresId
+    model: ModelId
     epochs: int = Field(default=5, ge=1)
     batch_size: int = Field(default=32, ge=1)
     learning_rate: float = Field(default=5e-5, gt=0)
@@ -33,18 +32,9 @@ class RegressorSpec(Spec):
     seed: int = Field(default=0, ge=0)
 
 
-class TrainRegressor(Task[RegressorSpec]):
+class TrainRegressor(TrainingTask[RegressorSpec]):
     kind = "train-regressor"
     spec_type = RegressorSpec
-    own_process = True
-
-    @cached_property
-    def stages(self) -> list[Stage]:
-        return [Stage("Training", [1])]
-
-    @property
-    def uses_device(self) -> bool:
-        return True
 
     def run(self, stage: int, shard: int) -> bytes:
         from rowsift_services.modeling import chunks
@@ -53,7 +43,7 @@ class TrainRegressor(Task[RegressorSpec]):
         from rowsift_services.training.ranks import Ranks
 
         spec, (texts, scores) = self.spec, self._examples()
-        base, adapter = models.folders(self.input(spec.model, "model"))
+        base, adapter = self.folders(spec.model)
         if adapter:
             raise InputError("A regressor cannot start from an adapter. Give a whole model.")
         tokenizer, network = Vocabulary(base).tokenizer, fitting.prepare(base, spec.seed)
@@ -68,23 +58,16 @@ class TrainRegressor(Task[RegressorSpec]):
         checkpoints = Checkpoints(self, Ranks())
         if state := checkpoints.load():
             fit.restore(state)
-        while len(fit.history) < fit.steps:
-            fit.step()
-            checkpoints.after_step(len(fit.history), fit.steps, fit.state)
+        checkpoints.train(fit, fit.steps)
 
         network.load_state_dict(fit.best, strict=False)
         network.save_pretrained(self.scratch)
         tokenizer.save_pretrained(self.scratch)
         summary = {"rows": len(rows) - held, "held_out": held, "steps": fit.steps, "spearman": max(fit.correlations)}
-        return json.dumps({"summary": summary, "files": self.store_scratch()}).encode()
-
-    def finish(self) -> str:
-        for artifact, kind in ((self.spec.data, "dataset"), (self.spec.scores, "scores"), (self.spec.model, "model")):
-            self.input(artifact, kind)
-        return self.publish("model", **json.loads(next(self.records(0))))
+        return self._record(summary)
 
     def _examples(self) -> tuple[list[str], "NDArray[np.float64]"]:
-        data = tables.Dataset(self.input(self.spec.data, "dataset").path(tables.ROWS))
+        data = self.dataset(self.spec.data)
         scores = scores_for(data, self.input(self.spec.scores, "scores").path(tables.SCORES))
         pairs = zip(data.entries(), scores, strict=True)
         usable = [(one.row.text, score) for one, score in pairs if one.row and one.row.text and not np.isnan(score)]

@@ -25,39 +25,27 @@ class Training(training_pb2_grpc.TrainingServiceServicer):
         self._runner, self._store = runner, runner.store
 
     def Train(self, request: pb.TrainRequest, context: object) -> pb.TrainResponse:
-        spec = rpc.parse(TrainSpec, request.spec)
-        spec.data = rpc.resolve(self._store, spec.data, "dataset")
-        spec.model = rpc.resolve(self._store, spec.model, "model")
+        spec = rpc.parse(TrainSpec, request.spec, self._store)
         if spec.resume:
-            earlier = manifests.load(self._store, spec.resume, "model")
-            spec.check_resumes(earlier.spec)
-            spec.resume = earlier.id
+            spec.check_resumes(manifests.load(self._store, spec.resume).spec)
         if request.validate_only:
             return pb.TrainResponse()
         return pb.TrainResponse(job=rpc.start(self._runner, Train, spec, _VERSIONS, request))
 
     def TrainRegressor(self, request: pb.TrainRegressorRequest, context: object) -> pb.TrainRegressorResponse:
-        spec = rpc.parse(RegressorSpec, request.spec)
-        spec.data = rpc.resolve(self._store, spec.data, "dataset")
-        spec.scores = rpc.resolve(self._store, spec.scores, "scores")
-        spec.model = rpc.resolve(self._store, spec.model, "model")
+        spec = rpc.parse(RegressorSpec, request.spec, self._store)
         return pb.TrainRegressorResponse(job=rpc.start(self._runner, TrainRegressor, spec, _VERSIONS, request))
 
     def TrainVariantModel(self, request: pb.TrainVariantModelRequest, context: object) -> pb.TrainVariantModelResponse:
-        spec = rpc.parse(VariantModelSpec, request.spec)
-        spec.data = rpc.resolve(self._store, spec.data, "dataset")
-        model = manifests.load(self._store, spec.model, "model")
-        spec.model = model.id
+        spec = rpc.parse(VariantModelSpec, request.spec, self._store)
         spec.check_server()
-        Card.of(model, spec.role)
+        Card.of(manifests.load(self._store, spec.model), spec.role)
         if request.validate_only:
             return pb.TrainVariantModelResponse()
         if spec.stage != "grpo":
             spec.verifier = None
         elif spec.verifier is None:
             raise InputError("GRPO needs a verifier for its reward. Give one.")
-        else:
-            spec.verifier.model = rpc.resolve(self._store, spec.verifier.model, "model")
         versions = _SAGE_VERSIONS | catalog.versions()
         return pb.TrainVariantModelResponse(job=rpc.start(self._runner, TrainVariantModel, spec, versions, request))
 

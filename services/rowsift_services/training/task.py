@@ -1,8 +1,6 @@
-"""The training job: one long shard, which keeps its own checkpoints."""
+"""The job that trains a language model."""
 
-import json
 from collections import Counter
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
@@ -14,7 +12,9 @@ from rowsift.errors import InputError
 from rowsift_services.data import tables
 from rowsift_services.modeling.settings import Encoding, Precision
 from rowsift_services.runtime import models
-from rowsift_services.runtime.tasks import Spec, Stage, Task
+from rowsift_services.runtime.ids import DatasetId, ModelId
+from rowsift_services.runtime.tasks import Spec
+from rowsift_services.training.base import TrainingTask
 from rowsift_services.training.checkpoints import Checkpoints
 from rowsift_services.training.settings import Settings
 
@@ -27,13 +27,13 @@ if TYPE_CHECKING:
 
 
 class TrainSpec(Spec):
-    data: str
-    model: str
+    data: DatasetId
+    model: ModelId
     settings: Settings = Settings()
     precision: Precision = "auto"
     encoding: Encoding = Encoding()
     until_epoch: int | None = Field(default=None, ge=1)
-    resume: str | None = None
+    resume: ModelId | None = None
     keep_moments: bool = False
 
     @model_validator(mode="after")
@@ -50,30 +50,16 @@ class TrainSpec(Spec):
             raise InputError("resume is not an earlier checkpoint of this run. Give one with the same settings.")
 
 
-class Train(Task[TrainSpec]):
+class Train(TrainingTask[TrainSpec]):
     kind = "train"
     spec_type = TrainSpec
-    own_process = divisible = collective = True
-
-    @cached_property
-    def stages(self) -> list[Stage]:
-        return [Stage("Training", [1])]
-
-    @property
-    def uses_device(self) -> bool:
-        return True
+    divisible = collective = True
 
     def run(self, stage: int, shard: int) -> bytes:
         from rowsift_services.training.ranks import joined
 
         with joined(f"{self.scratch}.ranks") as ranks:
             return self._run(ranks)
-
-    def finish(self) -> str:
-        self.input(self.spec.data, "dataset")
-        for model in filter(None, (self.spec.model, self.spec.resume)):
-            self.input(model, "model")
-        return self.publish("model", **json.loads(next(self.records(0))))
 
     def _run(self, ranks: "Ranks") -> bytes:
         from rowsift_services.modeling.encoding import Encoder, Vocabulary
@@ -91,9 +77,7 @@ class Train(Task[TrainSpec]):
             )
         if spec.settings.objective == "pretrain":
             rows = loop.pack(rows, encoder.max_length)
-        precision = (
-            self.decide("precision", lambda: native_precision(base)) if spec.precision == "auto" else spec.precision
-        )
+        precision = self.precision(spec.precision, lambda: native_precision(base))
         # A model that is to be sharded may not fit on one device.
         device = "cpu" if ranks.size > 1 and spec.settings.tuning == "full" else None
         network = networks.prepare(base, adapter, spec.settings, precision, device)
@@ -125,23 +109,19 @@ class Train(Task[TrainSpec]):
             "last_loss": trainer.history[-1][0],
             "precision": precision,
         }
-        return json.dumps({"summary": summary, "files": self.store_scratch()}).encode()
+        return self._record(summary)
 
     def _encode(self, encoder: "Encoder") -> tuple[list["Encoded"], dict[str, Any]]:
-        data = tables.Dataset(self.input(self.spec.data, "dataset").path(tables.ROWS))
+        data = self.dataset(self.spec.data)
         results: list[Encoded | str] = []
         for chunk in data.chunks():
             self.report()
-            usable = [entry.row for entry in chunk if entry.row]
-            encoded = iter(encoder.encode(usable, whole=self.spec.settings.objective == "pretrain"))
-            results += [entry.skipped or next(encoded) for entry in chunk]
+            results += encoder.encode_entries(chunk, whole=self.spec.settings.objective == "pretrain")
         rows = [one for one in results if not isinstance(one, str)]
         reasons = [one if isinstance(one, str) else None for one in results]
-        if not rows:
-            raise InputError(f"No row can be trained on. At {data.column('place')[0]}, {reasons[0]}.")
+        tables.check_any(data.values("place"), reasons, "No row can be trained on")
         omitted = Counter(part for row in rows for part in row.omitted)
-        for sentence in tables.describe_unread(data, reasons, omitted, "rows", "are not trained on"):
-            self.job.add_notice(sentence)
+        self.job.add_notice(*tables.describe_unread(data, reasons, omitted, "rows", "are not trained on"))
         tokens = sum(len(row.ids) for row in rows)
         return rows, {"rows": len(rows), "skipped": len(data) - len(rows), "cut": omitted[tables.END], "tokens": tokens}
 
@@ -153,10 +133,7 @@ class Train(Task[TrainSpec]):
             trainer.adopt(self._start_moments())
         del state
         epochs = self.spec.settings.epochs
-        steps = trainer.steps // epochs * (self.spec.until_epoch or epochs)
-        while len(trainer.history) < steps:
-            trainer.step()
-            checkpoints.after_step(len(trainer.history), steps, trainer.state)
+        checkpoints.train(trainer, trainer.steps // epochs * (self.spec.until_epoch or epochs))
 
     def _start_moments(self) -> dict[str, "Tensor"]:
         import safetensors.torch

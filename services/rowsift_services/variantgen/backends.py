@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 import shutil
 import sys
@@ -11,11 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from rowsift.errors import InputError, PreconditionError, UnavailableError
-from rowsift_services.runtime import device, models
+from rowsift_services.runtime import device, endpoints, models
 from rowsift_services.runtime.diagnosis import Caution
+from rowsift_services.runtime.endpoints import Address
 from rowsift_services.runtime.manifests import Artifact
 from rowsift_services.variantgen import vllm
-from rowsift_services.variantgen.remote import Api, Endpoint, Failure
+from rowsift_services.variantgen.remote import Failure
 from rowsift_services.variantgen.supervisor import Supervised
 from rowsift_services.variantgen.writers import Writer
 
@@ -38,19 +38,12 @@ def resolve(name: str | None) -> str:
             "There is no vLLM where the services run. Set ROWSIFT_VLLM to its program or ROWSIFT_VLLM_URL to its "
             "address, or give --backend transformers."
         )
-    endpoints = [found[1].lower() for one in os.environ if (found := re.fullmatch(r"ROWSIFT_ENDPOINT_(\w+)_URL", one))]
-    if name not in (*BUILT_IN, *endpoints):
+    if name not in (known := [*BUILT_IN, *endpoints.names()]):
         raise InputError(
-            f"There is no back end {name!r}. Choose from {', '.join([*BUILT_IN, *sorted(endpoints)])}, or set "
+            f"There is no back end {name!r}. Choose from {', '.join(known)}, or set "
             "ROWSIFT_ENDPOINT_<NAME>_URL and ROWSIFT_ENDPOINT_<NAME>_MODEL where the services run."
         )
     return name
-
-
-def endpoint_model(name: str) -> str:
-    if model := os.environ.get(f"ROWSIFT_ENDPOINT_{name.upper()}_MODEL"):
-        return model
-    raise PreconditionError(f"The endpoint {name!r} has no model. Set ROWSIFT_ENDPOINT_{name.upper()}_MODEL.")
 
 
 def holds_device(name: str | None) -> bool:
@@ -59,7 +52,7 @@ def holds_device(name: str | None) -> bool:
 
 def check(name: str, generator: Artifact) -> None:
     """Refuses at once what a sidecar cannot serve. One that is down is waited for by the job."""
-    if name == "vllm" and (api := _sidecar()):
+    if name == "vllm" and (sidecar := _sidecar()):
         # vLLM does not say which commit it has loaded.
         served, wanted = os.environ.get("ROWSIFT_VLLM_REVISION"), models.as_base(generator).get("hub", {}).get("commit")
         if served and wanted not in (None, served):
@@ -68,23 +61,18 @@ def check(name: str, generator: Artifact) -> None:
                 "--backend transformers."
             )
         with suppress(Failure):
-            vllm.check_base(api, _base_names(generator))
+            vllm.check_base(sidecar, _base_names(generator))
 
 
 def examine() -> str:
     if (name := resolve(None)) != "vllm":
         return name
-    if not (api := _sidecar()):
+    if not (sidecar := _sidecar()):
         return "vLLM, started when it is needed"
     try:
-        return f"vLLM, serving {', '.join(one['id'] for one in vllm.models(api) if not one.get('parent'))}"
+        return f"vLLM, serving {', '.join(one['id'] for one in vllm.models(sidecar) if not one.get('parent'))}"
     except Failure as failure:
         raise Caution(f"Variants cannot be written, because {failure}. vLLM may be starting; see its log.") from None
-
-
-def open_endpoint(name: str, notice: Callable[[str], None]) -> Writer:
-    prefix = f"ROWSIFT_ENDPOINT_{name.upper()}"
-    return Endpoint(Api(os.environ[f"{prefix}_URL"], os.environ.get(f"{prefix}_KEY")), endpoint_model(name), notice)
 
 
 def open_local(generator: Artifact, precision: str, batch_tokens: int | None) -> Writer:
@@ -108,7 +96,7 @@ def open_vllm(
 
     base, adapter = models.folders(generator)
     vocabulary = Vocabulary(base, adapter)
-    server: Api | Supervised | None = _sidecar()
+    server: Address | Supervised | None = _sidecar()
     if server is None:
         command = _command(base, adapter, precision, min(_WINDOW, vocabulary.context or _WINDOW))
         server = device.warm(command, lambda: Supervised(command, generator.store.root / "vllm.log"))
@@ -140,9 +128,9 @@ def _base_names(generator: Artifact) -> tuple[str, ...]:
     return base["hub"]["repo"], str(models.download(**base["hub"]))
 
 
-def _sidecar() -> Api | None:
+def _sidecar() -> Address | None:
     url = os.environ.get("ROWSIFT_VLLM_URL")
-    return Api(url, os.environ.get("ROWSIFT_VLLM_KEY")) if url else None
+    return Address(url, os.environ.get("ROWSIFT_VLLM_KEY"), "ROWSIFT_VLLM_URL") if url else None
 
 
 def _program() -> str | None:

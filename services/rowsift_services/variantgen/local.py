@@ -12,13 +12,13 @@ from llguidance.hf import from_tokenizer
 
 from rowsift.errors import InputError
 from rowsift_services.modeling.encoding import Vocabulary
+from rowsift_services.modeling.generation import token_budget
 from rowsift_services.modeling.model import LanguageModel
 from rowsift_services.variantgen.writers import TOO_LONG, Order, Progress, Reply
+from rowsift_services.variants.prompts import COLON, COMMA
 
-# As json.dumps writes it, which is what a trained generator has learnt. Free whitespace would use up tokens.
-_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# A step reads one token of each row, so a batch can hold more rows than one that is scored.
-_BUDGET_FACTOR = 16
+# Free whitespace would use up tokens.
+_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": COMMA, "key_separator": COLON}
 
 
 class Local:
@@ -36,7 +36,7 @@ class Local:
         waiting.sort(key=lambda n: -len(prompts[n]))
         replies: dict[int, Reply] = {}
         while waiting:
-            count = max(1, _BUDGET_FACTOR * self.model.batch_tokens // sizes[waiting[0]]) if self.model.pads_left else 1
+            count = max(1, token_budget(self.model) // sizes[waiting[0]])
             batch, waiting = waiting[:count], waiting[count:]
             written = self._sample(
                 [orders[n] for n in batch],

@@ -1,8 +1,11 @@
-"""Writing through a server that speaks OpenAI's API: many requests at once, and bounded retries."""
+"""Writing through a server that speaks OpenAI's API: many requests at once, and bounded retries.
+
+These retries are not `Endpoint.post`'s, which end the job. Here a request that keeps failing is only a lost attempt,
+and vLLM is started again between the tries.
+"""
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +13,7 @@ import requests
 
 from rowsift.errors import PreconditionError
 from rowsift_services.runtime import endpoints, settings
+from rowsift_services.runtime.endpoints import Address, Endpoint
 from rowsift_services.variantgen.writers import Order, Progress, Reply
 
 _RETRIES = 3
@@ -24,34 +28,21 @@ class Failure(Exception):
         self.transient, self.detail = transient, detail
 
 
-class Api:
-    def __init__(self, url: str, key: str | None) -> None:
-        self._address = endpoints.Address(url, key, "The generator's address")
-        self._timeout = settings.GENERATOR_SECONDS()
-
-    def call(self, path: str, body: dict[str, Any] | None = None) -> requests.Response:
-        try:
-            with requests.Session() as session:
-                session.trust_env = self._address.takes_proxy
-                response = session.request(
-                    "GET" if body is None else "POST",
-                    f"{self._address.url}/{path}",
-                    json=body,
-                    headers=self._address.headers,
-                    timeout=(10, self._timeout),
-                )
-        except requests.ReadTimeout:
-            raise Failure(SLOW, transient=True) from None
-        except requests.RequestException:
-            raise Failure(DEAD, transient=True) from None
-        status = response.status_code
-        if status in (401, 403):
-            raise PreconditionError("The generator's server refuses its key. Correct it where the services run.")
-        if not response.ok:
-            # A vLLM that has started again answers 404 for the adapter that it had.
-            transient = status in (404, 408, 409, 429) or status >= 500
-            raise Failure(f"the generator's server answers {status}", transient=transient, detail=response.text[:300])
-        return response
+def call(server: Address, path: str, body: dict[str, Any] | None = None) -> requests.Response:
+    try:
+        response = server.send(path, body, settings.GENERATOR_SECONDS())
+    except requests.ReadTimeout:
+        raise Failure(SLOW, transient=True) from None
+    except requests.RequestException:
+        raise Failure(DEAD, transient=True) from None
+    status = response.status_code
+    if status in (401, 403):
+        raise PreconditionError("The generator's server refuses its key. Correct it where the services run.")
+    if status >= 300:
+        # A vLLM that has started again answers 404 for the adapter that it had.
+        transient = status == 404 or endpoints.is_transient(status)
+        raise Failure(f"the generator's server answers {status}", transient=transient, detail=response.text[:300])
+    return response
 
 
 class Remote:
@@ -108,14 +99,7 @@ class Remote:
             except (requests.JSONDecodeError, LookupError, TypeError, AttributeError):
                 return Reply(failure="the generator's server does not answer as OpenAI's API does", transient=True)
 
-        pool = ThreadPoolExecutor(self.concurrency)
-        try:
-            futures = [pool.submit(one, order) for order in orders]
-            while (state := wait(futures, timeout=0.25)).not_done:
-                report(len(state.done))
-            return [future.result() for future in futures]
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        return endpoints.at_once(one, orders, self.concurrency, report)
 
 
 def reply_from(answer: dict[str, Any], text: str | None) -> Reply:
@@ -128,16 +112,16 @@ def reply_from(answer: dict[str, Any], text: str | None) -> Reply:
     )
 
 
-class Endpoint(Remote):
-    """Any OpenAI-compatible chat server."""
+class Hosted(Remote):
+    """An endpoint's own model."""
 
-    def __init__(self, api: Api, model: str, notice: Callable[[str], None]) -> None:
+    def __init__(self, endpoint: Endpoint, notice: Callable[[str], None]) -> None:
         super().__init__(notice)
-        self._api, self._model, self._takes_schemas = api, model, True
+        self._endpoint, self._takes_schemas = endpoint, True
 
     def send(self, order: Order) -> Reply:
         body: dict[str, Any] = {
-            "model": self._model,
+            "model": self._endpoint.model,
             "messages": order.prompt.merged(),
             "max_tokens": order.limit,
             "temperature": order.temperature,
@@ -146,8 +130,9 @@ class Endpoint(Remote):
         if self._takes_schemas:
             schema = {"name": "variant", "schema": order.schema, "strict": True}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        self._endpoint.await_turn(lambda: None)
         try:
-            answer = self._api.call("chat/completions", body).json()
+            answer = call(self._endpoint.address, "chat/completions", body).json()
         except Failure as failure:
             if "response_format" not in body or not any(one in failure.detail for one in ("response_format", "schema")):
                 raise

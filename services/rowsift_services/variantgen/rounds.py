@@ -8,7 +8,7 @@ from rowsift_services.plugins import Plan
 from rowsift_services.variantgen.campaign import Attempt, Outcome, Slot
 from rowsift_services.variantgen.writers import Order, Reply
 from rowsift_services.variants import catalog, checks, prompts
-from rowsift_services.variants.verdicts import Candidate, Judge, Verdict
+from rowsift_services.variants.verdicts import Candidate, Verdict, Verify
 
 _OUTCOMES: dict[bool | None, Outcome] = {True: "accepted", False: "rejected", None: "no_verdict"}
 
@@ -16,7 +16,7 @@ _OUTCOMES: dict[bool | None, Outcome] = {True: "accepted", False: "rejected", No
 @dataclass(frozen=True)
 class Round:
     write: Callable[[Sequence[Order]], list[Reply]]
-    judge: Judge
+    judge: Verify
     card: prompts.Card
     temperature: float
     threshold: float

@@ -6,6 +6,7 @@ from rowsift.errors import InputError
 from rowsift.v1 import variantgen_pb2 as pb
 from rowsift.v1 import variantgen_pb2_grpc
 from rowsift_services.runtime import manifests, rpc
+from rowsift_services.runtime.endpoints import Endpoint
 from rowsift_services.runtime.runner import Runner
 from rowsift_services.variantgen import backends
 from rowsift_services.variantgen.task import Augment, AugmentSpec
@@ -22,8 +23,7 @@ class VariantGen(variantgen_pb2_grpc.VariantGenServiceServicer):
         self._runner, self._store = runner, runner.store
 
     def Augment(self, request: pb.AugmentRequest, context: object) -> pb.AugmentResponse:
-        spec = rpc.parse(AugmentSpec, request.spec)
-        spec.benchmark = rpc.resolve(self._store, spec.benchmark, "dataset")
+        spec = rpc.parse(AugmentSpec, request.spec, self._store)
         spec.types = catalog.ordered(spec.types)
         if request.validate_only:
             backends.resolve(spec.backend)
@@ -42,18 +42,16 @@ class VariantGen(variantgen_pb2_grpc.VariantGenServiceServicer):
         """Returns what else the result depends on."""
         if spec.verifier is None:
             raise InputError("These types need a verifier. Give one.")
-        verifier = manifests.load(self._store, spec.verifier.model, "model")
-        Card.of(verifier, "verifier")
-        spec.verifier.model, spec.backend = verifier.id, backends.resolve(spec.backend)
+        Card.of(manifests.load(self._store, spec.verifier.model), "verifier")
+        spec.backend = backends.resolve(spec.backend)
         if spec.backend not in backends.BUILT_IN:
             if spec.generator:
                 raise InputError(f"The endpoint {spec.backend!r} has its own model. Leave out --generator.")
-            return {"endpoint": backends.endpoint_model(spec.backend)}
+            return {"outside": Endpoint(spec.backend).identity}
         if spec.generator is None:
             raise InputError("These types need a generator. Give one.")
-        generator = manifests.load(self._store, spec.generator, "model")
+        generator = manifests.load(self._store, spec.generator)
         Card.of(generator, "generator")
-        spec.generator = generator.id
         backends.check(spec.backend, generator)
         return {}
 

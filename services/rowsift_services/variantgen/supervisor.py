@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rowsift_services.runtime import lifeline
+from rowsift_services.runtime.endpoints import Address
 
 _ENVIRONMENT = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
@@ -19,21 +20,21 @@ class Supervised:
     """One `vllm serve` on loopback, with a key of its own. It ends when this object is dropped."""
 
     def __init__(self, command: Sequence[str], log: Path) -> None:
-        self.key, self.log, self._command = secrets.token_hex(), log, command
+        self._key, self.log, self._command = secrets.token_hex(), log, command
         self.start()
 
     def start(self) -> None:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
-        self.url = f"http://127.0.0.1:{port}/v1"
+        self.address = Address(f"http://127.0.0.1:{port}/v1", self._key, "vLLM's address")
         with self.log.open("ab") as log:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, *self._command, "--host=127.0.0.1", f"--port={port}"],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env={**_ENVIRONMENT, **os.environ, "VLLM_API_KEY": self.key},
+                env={**_ENVIRONMENT, **os.environ, "VLLM_API_KEY": self._key},
                 start_new_session=True,
             )
         self.stop = weakref.finalize(self, _stop, self._keeper)

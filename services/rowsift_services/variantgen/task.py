@@ -13,18 +13,22 @@ from pydantic import Field
 from rowsift._records import dumps
 from rowsift.errors import InputError, UnavailableError
 from rowsift_services.data import tables
+from rowsift_services.data.tasks import DataTask
 from rowsift_services.modeling.settings import Precision
 from rowsift_services.plugins import Plan
 from rowsift_services.runtime import models
+from rowsift_services.runtime.endpoints import Endpoint
 from rowsift_services.runtime.failures import Interrupted
-from rowsift_services.runtime.tasks import Spec, Stage, Task
+from rowsift_services.runtime.ids import DatasetId, ModelId
+from rowsift_services.runtime.tasks import Spec, Stage
 from rowsift_services.variantgen import backends, figures
 from rowsift_services.variantgen.campaign import Attempt, Campaign
+from rowsift_services.variantgen.remote import Hosted
 from rowsift_services.variantgen.rounds import Round
 from rowsift_services.variantgen.writers import Order, Reply, Writer
 from rowsift_services.variants import audit, catalog, records
 from rowsift_services.variants.prompts import Card, Prompt, schema
-from rowsift_services.variants.verdicts import Judge, RemoteVerifier, VerifierSpec
+from rowsift_services.variants.verdicts import RemoteVerifier, VerifierSpec, Verify
 
 _REJECTED = "rejected.parquet"
 # A round is what a kill can lose. The first are small, so that a mistake shows early; later ones fill a GPU.
@@ -34,12 +38,12 @@ _PROBE = Order(Prompt("Reply in JSON.", "Say hello."), schema(Plan({"text": ""})
 
 
 class AugmentSpec(Spec):
-    benchmark: str
+    benchmark: DatasetId
     types: list[str] = list(catalog.SEVEN)
     quota: int | None = Field(default=None, ge=1)
     attempts: int = Field(default=5, ge=1)
     limit: int | None = Field(default=None, ge=1)
-    generator: str | None = None
+    generator: ModelId | None = None
     verifier: VerifierSpec | None = None
     threshold: float = Field(default=0.5, ge=0, le=1)
     backend: str | None = None
@@ -48,13 +52,10 @@ class AugmentSpec(Spec):
     precision: Precision = "auto"
 
 
-class Augment(Task[AugmentSpec]):
+class Augment(DataTask[AugmentSpec]):
     kind = "augment"
     spec_type = AugmentSpec
-
-    @cached_property
-    def stages(self) -> list[Stage]:
-        return [Stage("Writing variants", [1])]
+    stages = (Stage("Writing variants", [1]),)
 
     @property
     def uses_device(self) -> bool:
@@ -64,10 +65,8 @@ class Augment(Task[AugmentSpec]):
         spec, campaign = self.spec, self._campaign
         card = Card.of(self.input(spec.generator, "model"), "generator") if spec.generator else Card()
         written = [name for name, quota in campaign.quotas.items() if quota.kind.needs_model]
-        for sentence in (
-            card.gaps("generator", written, [one.item for one in campaign.originals.values()]) if written else ()
-        ):
-            self.job.add_notice(sentence)
+        if written:
+            self.job.add_notice(*card.gaps("generator", written, [one.item for one in campaign.originals.values()]))
         play = Round(self._write, self._judge(), card, spec.temperature, spec.threshold, spec.seed).play
         for number in count(self._rounds):
             size = min(_LARGEST_ROUND, max(_FIRST_ROUND, len(campaign.attempts) // 2))
@@ -94,18 +93,16 @@ class Augment(Task[AugmentSpec]):
         variants = [one for one, _ in kept]
         audited = audit.audit(variants) if variants else None
         summary = figures.summarise(campaign, variants) | {"audit": audited}
-        for sentence in (*figures.describe(summary), *(audit.describe(audited) if audited else ())):
-            self.job.add_notice(sentence)
+        self.job.add_notice(*figures.describe(summary), *(audit.describe(audited) if audited else ()))
         summary |= {"backend": spec.backend, "trained": trained if spec.verifier else None}
-        return self.publish("dataset", tables.Dataset(self.scratch / tables.ROWS).summary() | summary)
+        return self.publish_dataset(summary)
 
     @cached_property
     def _campaign(self) -> Campaign:
         """With every stored round played back."""
         spec = self.spec
-        found = records.read(tables.Dataset(self.input(spec.benchmark, "dataset").path(tables.ROWS)))[: spec.limit]
-        for sentence in records.describe_unread(found, "get no variants"):
-            self.job.add_notice(sentence)
+        found = records.read(self.dataset(spec.benchmark))[: spec.limit]
+        self.job.add_notice(*records.describe_unread(found, "get no variants"))
         originals = records.usable(found)
         if derived := [one for one in originals if one.type != catalog.ORIGINAL]:
             raise InputError(f"The row at {derived[0].place} is already a variant. Give the original questions.")
@@ -133,7 +130,7 @@ class Augment(Task[AugmentSpec]):
     def _round_key(self, number: int) -> str:
         return self.job.key("work", "rounds", number)
 
-    def _judge(self) -> Judge:
+    def _judge(self) -> Verify:
         if not self.spec.verifier:
             return lambda _: []
         judge = RemoteVerifier(self.spec.verifier, self.job.add_notice, self.check_cancel)
@@ -165,12 +162,13 @@ class Augment(Task[AugmentSpec]):
         if not (spec.backend and spec.verifier):
             raise InputError("A variant type asks the generator for text, but says that it needs no model. Mend it.")
         if not spec.generator:
-            return backends.open_endpoint(spec.backend, self.job.add_notice)
+            endpoint = Endpoint(spec.backend)
+            self.check_versions(endpoint.noun, outside=endpoint.identity)
+            return Hosted(endpoint, self.job.add_notice)
         from rowsift_services.modeling.model import native_precision
 
-        generator, precision = self.input(spec.generator, "model"), str(spec.precision)
-        if precision == "auto":
-            precision = self.decide("precision", lambda: native_precision(models.folders(generator)[0]))
+        generator = self.input(spec.generator, "model")
+        precision = self.precision(spec.precision, lambda: native_precision(models.folders(generator)[0]))
         if spec.backend == "transformers":
             return backends.open_local(generator, precision, self.batch_tokens)
         return backends.open_vllm(generator, precision, self.job.add_notice, self.check_cancel)

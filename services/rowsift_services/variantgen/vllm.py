@@ -11,10 +11,12 @@ from typing import Any
 
 from rowsift.errors import PreconditionError
 from rowsift_services.runtime import endpoints, settings
+from rowsift_services.runtime.endpoints import Address
 from rowsift_services.variantgen import remote
-from rowsift_services.variantgen.remote import Api, Failure, Remote
+from rowsift_services.variantgen.remote import Failure, Remote
 from rowsift_services.variantgen.supervisor import Supervised
 from rowsift_services.variantgen.writers import TOO_LONG, Order, Reply
+from rowsift_services.variants.prompts import COLON, COMMA
 
 _PROBE = "ready"
 _STRING = r'"([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
@@ -30,24 +32,24 @@ class Wanted:
 
 
 def pattern(schema: dict[str, Any]) -> str:
-    """The schema's objects, as json.dumps lays them out, which is what a trained generator has learnt.
+    """The schema's objects, laid out as a trained generator has learnt.
 
     Given the schema itself, vLLM allows either endless whitespace or none. With none, trained fields come out empty.
     """
     keys = (re.sub(r"([^\w\s\"-])", r"\\\1", json.dumps(name, ensure_ascii=False)) for name in schema["properties"])
-    return r"\{" + ", ".join(f"{key}: {_STRING}" for key in keys) + r"\}"
+    return r"\{" + COMMA.join(key + COLON + _STRING for key in keys) + r"\}"
 
 
-def models(api: Api) -> list[dict[str, Any]]:
+def models(server: Address) -> list[dict[str, Any]]:
     try:
-        return [dict(one) for one in api.call("models").json()["data"]]
+        return [dict(one) for one in remote.call(server, "models").json()["data"]]
     except (ValueError, LookupError, TypeError):
         raise PreconditionError("What answers at ROWSIFT_VLLM_URL is not vLLM. Correct the address.") from None
 
 
-def check_base(api: Api, names: Collection[str]) -> list[dict[str, Any]]:
+def check_base(server: Address, names: Collection[str]) -> list[dict[str, Any]]:
     """The server's models, the right base first."""
-    cards = models(api)
+    cards = models(server)
     bases = [one for one in cards if not one.get("parent")]
     for one in bases:
         # `root` is what was loaded. `id` is only a label, and counts where `root` is a folder that says nothing.
@@ -64,7 +66,9 @@ def check_base(api: Api, names: Collection[str]) -> list[dict[str, Any]]:
 class Vllm(Remote):
     concurrency = 64
 
-    def __init__(self, server: Supervised | Api, wanted: Wanted, tokenizer: Any, notice: Callable[[str], None]) -> None:
+    def __init__(
+        self, server: Supervised | Address, wanted: Wanted, tokenizer: Any, notice: Callable[[str], None]
+    ) -> None:
         super().__init__(notice)
         self._server, self._wanted, self._tokenizer = server, wanted, tokenizer
         self._name, self._window = "", 0
@@ -107,15 +111,15 @@ class Vllm(Remote):
                 raise PreconditionError("The adapter has no effect in vLLM. Give --backend transformers.")
 
     @property
-    def _api(self) -> Api:
-        return self._server if isinstance(self._server, Api) else Api(self._server.url, self._server.key)
+    def _address(self) -> Address:
+        return self._server.address if isinstance(self._server, Supervised) else self._server
 
     def _await(self, waiting: Callable[[], None]) -> list[dict[str, Any]]:
         own = self._server if isinstance(self._server, Supervised) else None
         deadline = time.monotonic() + max(settings.GENERATOR_SECONDS(), 600 if own else 0)
         while True:
             try:
-                return check_base(self._api, self._wanted.base_names)
+                return check_base(self._address, self._wanted.base_names)
             except Failure:
                 if own and not own.alive():
                     raise Failure("vLLM does not start", transient=True, detail=f"Its log is {own.log}") from None
@@ -125,7 +129,9 @@ class Vllm(Remote):
 
     def _load_adapter(self) -> None:
         try:
-            self._api.call("load_lora_adapter", {"lora_name": self._name, "lora_path": str(self._wanted.adapter)})
+            remote.call(
+                self._address, "load_lora_adapter", {"lora_name": self._name, "lora_path": str(self._wanted.adapter)}
+            )
         except Failure as failure:
             if str(failure) in (remote.SLOW, remote.DEAD):
                 raise
@@ -139,4 +145,4 @@ class Vllm(Remote):
     def _complete(self, model: str, ids: list[int], **more: Any) -> dict[str, Any]:
         # A model's own generation settings would otherwise fill these in.
         plain = {"temperature": 0, "top_p": 1, "top_k": 0, "repetition_penalty": 1}
-        return self._api.call("completions", {"model": model, "prompt": ids, **plain, **more}).json()
+        return remote.call(self._address, "completions", {"model": model, "prompt": ids, **plain, **more}).json()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from rowsift_services.runtime import manifests, models
 from rowsift_services.runtime.store import Store
-from rowsift_services.variants import catalog, checks, prompts
+from rowsift_services.variants import checks, prompts
 from rowsift_services.variants.verdicts import Candidate, Verdict, VerifierSpec
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def by_model(store: Store, spec: VerifierSpec, candidates: Sequence[Candidate]) 
 
 def notices(store: Store, spec: VerifierSpec, candidates: Sequence[Candidate]) -> list[str]:
     card = prompts.Card.of(manifests.load(store, spec.model, "model"), "verifier")
-    types = {one.type if one.original else catalog.ORIGINAL for one in candidates}
+    types = {one.judged_as for one in candidates}
     return card.gaps("verifier", types, [one.original or one.variant for one in candidates])
 
 

@@ -24,8 +24,7 @@ class VariantQual(variantqual_pb2_grpc.VariantQualServiceServicer):
     def Verify(self, request: pb.VerifyRequest, context: object) -> pb.VerifyResponse:
         if len(request.candidates) > MAX_CANDIDATES:
             raise InputError(f"Verify takes at most {MAX_CANDIDATES} candidates. Send fewer, or use VerifyDataset.")
-        spec = rpc.parse(VerifierSpec, request.verifier)
-        spec.model = rpc.resolve(self._store, spec.model, "model")
+        spec = rpc.parse(VerifierSpec, request.verifier, self._store)
         candidates = [
             Candidate(one.type, _item(one.original) if one.HasField("original") else None, _item(one.variant))
             for one in request.candidates
@@ -36,15 +35,12 @@ class VariantQual(variantqual_pb2_grpc.VariantQualServiceServicer):
         )
 
     def VerifyDataset(self, request: pb.VerifyDatasetRequest, context: object) -> pb.VerifyDatasetResponse:
-        spec = rpc.parse(tasks.VerifySpec, request.spec)
-        spec.dataset = rpc.resolve(self._store, spec.dataset, "dataset")
-        spec.verifier.model = rpc.resolve(self._store, spec.verifier.model, "model")
+        spec = rpc.parse(tasks.VerifySpec, request.spec, self._store)
         versions = verdicts.VERSIONS | catalog.versions()
         return pb.VerifyDatasetResponse(job=rpc.start(self._runner, tasks.VerifyDataset, spec, versions, request))
 
     def MakeExamples(self, request: pb.MakeExamplesRequest, context: object) -> pb.MakeExamplesResponse:
-        spec = rpc.parse(tasks.ExamplesSpec, request.spec)
-        spec.dataset = rpc.resolve(self._store, spec.dataset, "dataset")
+        spec = rpc.parse(tasks.ExamplesSpec, request.spec, self._store)
         return pb.MakeExamplesResponse(
             job=rpc.start(self._runner, tasks.MakeExamples, spec, catalog.versions(), request)
         )

@@ -13,7 +13,9 @@ from pydantic import Field
 
 from rowsift.errors import InputError
 from rowsift_services.data import tables
-from rowsift_services.runtime.tasks import Spec, Stage, Task
+from rowsift_services.data.tasks import DataTask
+from rowsift_services.runtime.ids import DatasetId
+from rowsift_services.runtime.tasks import Spec, Stage
 from rowsift_services.variantqual import accuracy, judging
 from rowsift_services.variants import catalog, checks, examples, records
 from rowsift_services.variants.records import CRITERIA, Unread, Variant
@@ -37,13 +39,13 @@ _PER_PASS = 64
 
 
 class VerifySpec(Spec):
-    dataset: str
+    dataset: DatasetId
     verifier: VerifierSpec
     threshold: float = Field(default=0.5, ge=0, le=1)
     limit: int | None = Field(default=None, ge=1)
 
 
-class VerifyDataset(Task[VerifySpec]):
+class VerifyDataset(DataTask[VerifySpec]):
     kind = "verify"
     spec_type = VerifySpec
 
@@ -65,7 +67,6 @@ class VerifyDataset(Task[VerifySpec]):
         return json.dumps([asdict(verdicts[one.position]) for one in rows]).encode()
 
     def finish(self) -> str:
-        self.input(self.spec.verifier.model, "model")
         rows, threshold = records.usable(self._found), self.spec.threshold
         alone = [Verdict(**one) for record in self.records(0) for one in json.loads(record)]
         final = [Verdict(0.0, fault=one.fault) if one.fault else one for one in alone]
@@ -99,16 +100,15 @@ class VerifyDataset(Task[VerifySpec]):
             "it does not hold its original" if one.type != catalog.ORIGINAL and not one.original else None
             for one in rows
         ]
-        for sentence in (
+        self.job.add_notice(
             *judging.notices(self.store, self.spec.verifier, _asking(rows)),
             *tables.describe_skipped(places, [one.no_verdict for one in verdicts], "rows", "have no verdict"),
             *tables.describe_skipped(places, bare, "rows", "are not checked against their type"),
-        ):
-            self.job.add_notice(sentence)
+        )
 
     @cached_property
     def _dataset(self) -> tables.Dataset:
-        return tables.Dataset(self.input(self.spec.dataset, "dataset").path(tables.ROWS))
+        return self.dataset(self.spec.dataset)
 
     @cached_property
     def _shards(self) -> list[range]:
@@ -117,8 +117,7 @@ class VerifyDataset(Task[VerifySpec]):
     @cached_property
     def _found(self) -> list[Variant | Unread]:
         found = records.read(self._dataset)[: self.spec.limit]
-        for sentence in records.describe_unread(found, "are not judged"):
-            self.job.add_notice(sentence)
+        self.job.add_notice(*records.describe_unread(found, "are not judged"))
         return found
 
 
@@ -147,16 +146,16 @@ def _counts(lines: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 class ExamplesSpec(Spec):
-    dataset: str
+    dataset: DatasetId
     seed: int = 0
 
 
-class MakeExamples(Task[ExamplesSpec]):
+class MakeExamples(DataTask[ExamplesSpec]):
     kind = "make-examples"
     spec_type = ExamplesSpec
 
     def finish(self) -> str:
-        found = records.read(tables.Dataset(self.input(self.spec.dataset, "dataset").path(tables.ROWS)))
+        found = records.read(self.dataset(self.spec.dataset))
         accepted = [one for one in records.usable(found) if one.labels.get("valid", True)]
         made = []
         for one in examples.labelled(accepted, self.spec.seed):
@@ -173,4 +172,4 @@ class MakeExamples(Task[ExamplesSpec]):
             "rejects": Counter(one.reject for one in made if one.reject),
             "unused": len(found) - sum(one.type != catalog.ORIGINAL for one, _ in pairs),
         }
-        return self.publish("dataset", tables.Dataset(self.scratch / tables.ROWS).summary() | summary)
+        return self.publish_dataset(summary)

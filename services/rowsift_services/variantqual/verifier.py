@@ -10,7 +10,7 @@ from rowsift_services.modeling.batching import Reading
 from rowsift_services.modeling.encoding import Encoded, Vocabulary
 from rowsift_services.modeling.matmul import widened
 from rowsift_services.modeling.model import LanguageModel
-from rowsift_services.variants import catalog, prompts
+from rowsift_services.variants import prompts
 from rowsift_services.variants.records import CRITERIA, LABELS
 from rowsift_services.variants.verdicts import Candidate, Verdict
 
@@ -47,7 +47,7 @@ class Verifier:
 
     def _rows(self, one: Candidate, explicit: bool) -> list[tuple[Encoded, Sequence[str]]]:
         """What the model reads, and the labels that it answers in each row."""
-        name = one.type if one.original else catalog.ORIGINAL
+        name = one.judged_as
         if name in self.card.types:
             return [
                 (_row(*prompts.readouts(self._tokenizer, prompts.to_judge(name, one.original, one.variant))), LABELS)

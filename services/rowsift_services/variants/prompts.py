@@ -22,6 +22,8 @@ _CARD_VERSION = 1
 # A trained verifier reads these after its prompt, and its verdict on each of LABELS is its next token there.
 READOUTS = ("Type?", " Label?", " Unique?", " Valid?")
 YES, NO = "Yes", "No"
+# A generator is trained on JSON with these between its members and after their names, and is then held to them.
+COMMA, COLON = ", ", ": "
 
 _RUBRIC = dict(
     zip(
@@ -36,6 +38,18 @@ _RUBRIC = dict(
 )
 _LANGUAGES = {"en": "English", "zh": "Chinese"}
 _DOMAINS = _LANGUAGES | {"questions": "MMLU-style questions", "endings": "HellaSwag-style endings"}
+# With no worked example, a small model copies the fields' descriptions.
+_WORKED_QUESTION = "Question: Which animal can fly?\nAnswer: A sparrow"
+_WORKED = {
+    "context": "Which of these creatures is able to travel through the air?",
+    "answer": "The sparrow",
+    "reason": "It has wings and light bones.",
+    "wrong1": "It has a long neck.",
+    "wrong2": "It lives under the ground.",
+    "wrong3": "It eats seeds.",
+    "likely1": "An eagle",
+    "likely2": "A bat",
+}
 _MIN_TOKENS, _TOKENS_PER_FIELD = 16, 48
 
 
@@ -53,7 +67,7 @@ class Card:
             return cls()
         try:
             card = json.loads(model.path(CARD).read_bytes())
-            found, version, own = card["role"], int(card["version"]), cls(card["types"], card["domains"])
+            found, version, own = card["role"], int(card["format_version"]), cls(card["types"], card["domains"])
         except (ValueError, KeyError, TypeError):
             raise InputError(f"The {role}'s {CARD} is damaged. Save the model again.") from None
         if found != role:
@@ -64,7 +78,7 @@ class Card:
 
     def write(self, folder: Path, role: str) -> None:
         known = {"types": catalog.ordered(self.types), "domains": sorted(self.domains)}
-        (folder / CARD).write_text(json.dumps({"version": _CARD_VERSION, "role": role, **known}, indent=2))
+        (folder / CARD).write_text(json.dumps({"format_version": _CARD_VERSION, "role": role, **known}, indent=2))
 
     def with_training(self, types: Collection[str], originals: Collection[Item]) -> "Card":
         return Card({*self.types, *types}, {*self.domains, *_domains(originals)})
@@ -86,6 +100,8 @@ def _domains(originals: Collection[Item]) -> set[str]:
 class Prompt:
     system: str
     user: str
+    # An earlier exchange, for the model to imitate.
+    example: tuple[str, str] | None = None
 
     def merged(self) -> list[dict[str, str]]:
         return [{"role": "user", "content": f"{self.system}\n\n{self.user}"}]
@@ -94,7 +110,9 @@ class Prompt:
         """With a system turn where the template allows one, since many would add a longer one of their own."""
         if not tokenizer.chat_template:
             raise InputError("The model has no chat template. Give an instruction model.")
-        turns = [{"role": "system", "content": self.system}, {"role": "user", "content": self.user}]
+        roles = ("system", *("user", "assistant") * bool(self.example), "user")
+        texts = (self.system, *(self.example or ()), self.user)
+        turns = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
         try:
             return turns if self.system in tokenizer.apply_chat_template(turns, tokenize=False) else self.merged()
         except Exception:
@@ -114,9 +132,12 @@ def to_write(name: str, original: Item, plan: Plan, card: Card) -> Prompt:
     if name in card.types:
         return Prompt(name, shown)
     fields = "".join(f"\n- {key}: {meaning}" for key, meaning in plan.fields.items())
+    task = f"\n\nReply with one JSON object of these texts, in {_LANGUAGES[original.language]}:{fields}"
+    worked = original.asks and original.language == "en" and not plan.given and plan.fields.keys() <= _WORKED.keys()
     return Prompt(
         f"You write a variant of a test question. {catalog.definition(name)}",
-        f"{shown}\n\nReply with one JSON object of these texts, in {_LANGUAGES[original.language]}:{fields}",
+        shown + task,
+        (_WORKED_QUESTION + task, json.dumps({key: _WORKED[key] for key in plan.fields})) if worked else None,
     )
 
 

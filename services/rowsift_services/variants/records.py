@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from rowsift._records import dumps
+from rowsift._sheets import TRUTHS
 from rowsift.errors import InputError
 from rowsift_services.data import questions, rows, tables
 from rowsift_services.data.fields import Fields, is_blank
 from rowsift_services.data.layouts import folded
+from rowsift_services.data.questions import CUE
 from rowsift_services.data.rows import Question, Unusable
 from rowsift_services.plugins import Item
 from rowsift_services.variants import catalog, text
@@ -18,7 +20,6 @@ from rowsift_services.variants import catalog, text
 CRITERIA = ("type_compliant", "label_correct", "answer_unique")
 LABELS = (*CRITERIA, "valid")
 
-_CUE = "\nAnswer:"
 _HELLASWAG_PRO = {
     "restatement": "problem_reparagraphing 问题重述",
     "reverse": "reverse_conversion 逆序转换",
@@ -29,9 +30,6 @@ _HELLASWAG_PRO = {
     "critical": "critical_thinking 批判性思维",
 }
 _TYPE_NAMES = {theirs: ours for ours, names in _HELLASWAG_PRO.items() for theirs in names.split()}
-_TRUTHS = dict.fromkeys(("yes", "y", "true", "1", "1.0", "是"), True) | dict.fromkeys(
-    ("no", "n", "false", "0", "0.0", "否"), False
-)
 
 
 @dataclass(frozen=True)
@@ -119,10 +117,9 @@ def usable(found: Iterable[Variant | Unread]) -> list[Variant]:
 
 def describe_unread(found: list[Variant | Unread], verb: str) -> list[str]:
     """Notices for the rows that cannot be used. If that is all of them, the first one's reason is an error."""
-    reasons = [one.reason if isinstance(one, Unread) else None for one in found]
-    if all(reasons):
-        raise InputError(f"No row can be used. At {found[0].place}, {reasons[0]}.")
-    return tables.describe_skipped([one.place for one in found], reasons, "rows", verb)
+    places, reasons = [one.place for one in found], [one.reason if isinstance(one, Unread) else None for one in found]
+    tables.check_any(places, reasons, "No row can be used")
+    return tables.describe_skipped(places, reasons, "rows", verb)
 
 
 def key(original_id: Any) -> str:
@@ -162,7 +159,7 @@ def _variant(row: rows.Row, record: Mapping[str, Any]) -> Variant:
         before, context = before + context.removesuffix(context.lstrip()), context.lstrip()
     frame = (fields.optional("prompt_before") or before, fields.optional("prompt_after") or after)
     original = _original(fields) if derived and not is_blank(fields.get("original_context")) else None
-    asks = frame[1].endswith(_CUE) or (original.context if original else context).rstrip().endswith(("?", "？"))
+    asks = frame[1].endswith(CUE) or (original.context if original else context).rstrip().endswith(("?", "？"))
     ids = (fields.get(one) for one in ("original_id", "id"))
     return Variant(
         type=_TYPE_NAMES.get(name, name or "untyped") if derived else catalog.ORIGINAL,
@@ -186,9 +183,9 @@ def _labels(fields: Fields) -> dict[str, bool]:
     for name in LABELS:
         if not is_blank(fields.get(name)):
             given = fields.optional(name).strip()
-            if given.lower() not in _TRUTHS:
+            if given.lower() not in TRUTHS:
                 raise InputError(f"{name!r} is {given[:40]!r}. Write yes or no, or leave it empty.")
-            labels[name] = _TRUTHS[given.lower()]
+            labels[name] = TRUTHS[given.lower()]
     met = [labels[name] for name in CRITERIA if name in labels]
     decided = not all(met) or len(met) == len(CRITERIA)
     if decided and labels.setdefault("valid", all(met)) != all(met):

@@ -27,7 +27,7 @@ _NEGATIVE = re.compile(r"\b(not|cannot|never|except|false|incorrect|least)\b|n['
 
 
 def _numbered(name: str, count: int, meaning: str) -> dict[str, str]:
-    return {f"{name}{number + 1}": meaning for number in range(count)}
+    return _series(name, [meaning] * count)
 
 
 def _series(name: str, values: Sequence[str]) -> dict[str, str]:

@@ -13,7 +13,9 @@ from rowsift_services.modeling.settings import Precision
 from rowsift_services.plugins import Item
 from rowsift_services.runtime.diagnosis import Caution
 from rowsift_services.runtime.failures import Interrupted
+from rowsift_services.runtime.ids import ModelId
 from rowsift_services.runtime.tasks import Spec
+from rowsift_services.variants import catalog
 
 MAX_CANDIDATES = 256
 # Raise it with any change to how a probability is found.
@@ -25,7 +27,7 @@ _DOUBTS = {"type_compliant": "its type", "label_correct": "its label", "answer_u
 
 
 class VerifierSpec(Spec):
-    model: str
+    model: ModelId
     aggregation: Literal["implicit", "explicit"] = "implicit"
     precision: Precision = "auto"
 
@@ -35,6 +37,11 @@ class Candidate:
     type: str
     original: Item | None
     variant: Item
+
+    @property
+    def judged_as(self) -> str:
+        """Without its original, a variant is checked as a question of its own."""
+        return self.type if self.original else catalog.ORIGINAL
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,7 @@ class Verdict:
         return self.fault or f"the verifier doubts {_DOUBTS.get(weakest, 'it')}"
 
 
-Judge = Callable[[Sequence[Candidate]], list[Verdict]]
+Verify = Callable[[Sequence[Candidate]], list[Verdict]]
 
 
 def _connect(waiting: Callable[[], None] | None = None) -> Connection:
@@ -80,7 +87,7 @@ def examine() -> str:
 
 
 class RemoteVerifier:
-    """A Judge that calls the VariantQual service. `waiting` is called now and then, so that a job can be cancelled."""
+    """Calls the VariantQual service. `waiting` is called now and then, so that a job can be cancelled."""
 
     def __init__(self, spec: VerifierSpec, notice: Callable[[str], None], waiting: Callable[[], None]) -> None:
         self._verifier, self._notice, self._waiting = pb.Verifier(**spec.model_dump()), notice, waiting

@@ -54,7 +54,7 @@ def test_a_kept_result_keeps_its_lineage_and_the_rest_goes(own):
     assert {job["attempts"] for job in client.jobs()} == {1}
     assert chosen(client, support.pairs(20, seed=1)).id == other.id
 
-    client.keep(wanted, False)
+    client.keep_artifact(wanted, False)
     tick()
     client.prune(0)
     assert [store.names(folder) for folder in ("artifacts", "blobs", "jobs", "specs", "used")] == [{}] * 5

@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 import rowsift
 from rowsift.errors import InputError
 from rowsift.v1 import artifacts_pb2, artifacts_pb2_grpc
-from rowsift_services.data import jsontext
-from rowsift_services.data.formats import Source
+from rowsift_services.data import formats, jsontext
+from rowsift_services.data.files import Source
 from tests import support
 
 _SPARE_BYTES, _SPARE_SECONDS = 300 << 20, 60
@@ -134,7 +134,7 @@ def test_a_wrapper_larger_than_a_row_is_still_read_as_its_rows(tmp_path, monkeyp
 
     def read(value):
         path.write_text(json.dumps(value, indent=1))
-        return [one.value for one in Source(path.name, path).records(lambda names: "messages" in names)]
+        return [one.value for one in formats.records(Source(path.name, path), lambda names: "messages" in names)]
 
     assert read({"type": "text", "tags": ["a"], "instances": rows, "end": {}}) == rows
     for one_row in ({"messages": rows}, {"a": rows, "b": rows}, {"a": "b" * 600}):

@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rowsift.errors import InputError
-from rowsift_services.data.formats import Source
+from rowsift_services.data import formats
+from rowsift_services.data.files import Source
 from tests import support
 
 RECORDS = [
@@ -139,7 +140,7 @@ def test_any_text_survives_csv(tmp_path_factory, texts):
     path, records = tmp_path_factory.mktemp("csv") / "a.csv", [{"text": text, "id": "x"} for text in texts]
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([["text", "id"], *(record.values() for record in records)])
-    assert [record.value for record in Source("a.csv", path).records(lambda names: "text" in names)] == records
+    assert [record.value for record in formats.records(Source("a.csv", path), lambda names: "text" in names)] == records
 
 
 def test_every_public_file_reads_with_no_flags(client):

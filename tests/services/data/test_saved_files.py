@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from rowsift.errors import InputError
 from rowsift_services.data import tables
-from rowsift_services.data.formats import Source
+from rowsift_services.data.files import Source
 from rowsift_services.data.importing import Importer
 from rowsift_services.data.layouts import Reader
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from rowsift.reports import _curate as report
-from rowsift.workflows import _findings
+from rowsift.reports import _trial as report
+from rowsift.workflows import _findings, _verdicts
 from tests import support
 from tests.services.evaluation.test_service import ITEMS, log_probability
 
@@ -53,15 +53,17 @@ def test_a_gain_that_is_only_one_of_format_is_shown_for_every_arm(client, tmp_pa
     results = {token: client.eval(items, always(tmp_path / token, token), max_new_tokens=1) for token in "7ab"}
     trained = SimpleNamespace(id="model", summary={"rows": 20, "tokens": 100, "target_tokens": 50})
     roles = {"chosen": "7", "untrained": "a", "random 1": "a", "random 2": "b"}
-    arms = [_findings.Arm(name, name.split()[0], None, trained, [results[token]]) for name, token in roles.items()]
-    comparison = client._steps(None).compare([results["7"], results["a"]], [results["a"], results["b"]], "acc")
+    arms = [
+        _findings.Arm(name, name.split()[0], None, trained, {None: results[token]}) for name, token in roles.items()
+    ]
+    comparison = client._steps().compare(results=[results["7"], results["a"]], controls=[results["a"], results["b"]])
 
-    test = _findings.describe("items", arms, [arm.results[0] for arm in arms], comparison)
-    found = _findings.judge("bm25", client.inspect(items), [test])
+    test = _findings.describe("items", arms, [arm.results[None] for arm in arms], comparison)
+    found = _verdicts.of_choice("bm25", client.inspect(items), [test])
     assert [(arm["value"], arm["unparsed"], arm["cut_off"]) for arm in found["arms"]] == [
         (1, 0, 20),
         *[(0, 20, 20)] * 3,
     ]
-    assert any("may be one of format" in one for one in _findings.cautions(found["arms"]))
+    assert any("may be one of format" in one for one in _verdicts.cautions([test]))
     summary = client.curate(support.pairs(9), support.pairs(1), items, train=False, keep=2)
     assert report.render(summary | found).count("<td>20</td><td>20</td>") >= 3

@@ -10,6 +10,7 @@ from scipy.stats import spearmanr
 from sklearn.metrics import auc, average_precision_score, precision_recall_curve
 
 from rowsift.errors import InputError
+from rowsift_services.data.intervals import numbered
 from rowsift_services.evaluation import ranking_metrics, resampling
 from tests import support
 
@@ -22,7 +23,7 @@ def by_sklearn(scores, positive, weights=None):
 @pytest.mark.parametrize("levels", [1, 2, 5, 10**9])
 def test_precision_and_its_replicates_are_scikit_learns(levels):
     random = np.random.default_rng(levels)
-    positive, clusters = random.random(80) < 0.2, resampling.numbered(random.integers(50, size=80).tolist())
+    positive, clusters = random.random(80) < 0.2, numbered(random.integers(50, size=80).tolist())
     scores = (random.integers(levels, size=80) + positive * (levels // 3)).astype(float)
     found = ranking_metrics.detection(scores, positive, clusters)
     assert [one.value for one in found.values()] == pytest.approx(by_sklearn(scores, positive))

@@ -96,3 +96,10 @@ def test_a_variant_is_not_shown_its_original_as_an_example():
     prompter = Prompter(None, [Entry(0, "", "", one, None) for one in shown], 1)
     _, posed, _ = prompter.pose(questions.variants(1)[0].question(), "")
     assert posed.prompt.startswith(shown[1].text)
+
+
+def test_generated_answers_can_be_counted_by_acc_norm(client, model):
+    items = support.sample("benchmark")[:3]
+    settings = {"variants": client.augment(items, types="shuffle"), "mode": "generation", "max_new_tokens": 2}
+    by_length, plain = (client.eval(items, model, metric=one, **settings).records() for one in ("acc_norm", "acc"))
+    assert by_length == plain

@@ -7,7 +7,7 @@ from rowsift.errors import InputError
 from rowsift_services.modeling.encoding import Encoder, Vocabulary
 from rowsift_services.modeling.model import LanguageModel
 from rowsift_services.modeling.settings import Encoding
-from rowsift_services.scoring.methods import fusion
+from rowsift_services.scoring.methods import _projections, fusion
 from rowsift_services.scoring.shards import Sweep, drawn
 from tests import formulas, support
 
@@ -22,7 +22,7 @@ def expected(network, pattern, references=REFERENCES, sample_rows=1024, side=Non
     shapes = {name: one.shape for name, one in network.named_parameters() if one.ndim == 2}
     gradients = {name: one for name, one in formulas.gradients(network, rows, pattern).items() if name in shapes}
     for name in gradients if side else ():
-        bases = [fusion._basis(0, f"{name} {axis}", size, side) for axis, size in enumerate(shapes[name])]
+        bases = [_projections._basis(0, f"{name} {axis}", size, side) for axis, size in enumerate(shapes[name])]
         gradients[name] = gradients[name] @ np.kron(*(one.astype(float) for one in bases))
     views = [formulas.whitened_cosines(one, sample) for one in (gradients, formulas.mean_states(network, rows))]
     views.append(formulas.bm25([support.pair_tokens(one)[0] for one in rows], sample))

@@ -136,9 +136,12 @@ def test_a_server_that_is_down_is_tried_again(busy, monkeypatch):
     assert len(busy.waits) == 4
 
 
-def test_scores_depend_on_the_model_which_must_be_named(busy, monkeypatch):
+def test_scores_depend_on_the_address_and_the_model_which_must_be_named(busy, monkeypatch):
     method = moderation.Moderation(endpoint="busy")
-    assert method.depends_on() == "guard-1"
+    first = method.depends_on()
+    monkeypatch.setenv("ROWSIFT_ENDPOINT_BUSY_URL", "http://127.0.0.1:1/other")
+    assert first.startswith("guard-1")
+    assert method.depends_on() != first
     monkeypatch.delenv("ROWSIFT_ENDPOINT_BUSY_MODEL")
     with pytest.raises(PreconditionError, match="Set ROWSIFT_ENDPOINT_BUSY_MODEL"):
         method.depends_on()

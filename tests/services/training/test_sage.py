@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 
 from rowsift.errors import InputError, PreconditionError
 from rowsift_services.training import networks
-from rowsift_services.training import settings as plain
 from rowsift_services.training.sage import lessons, reward
-from rowsift_services.training.sage.settings import Settings
+from rowsift_services.training.sage.settings import StageSettings
 from rowsift_services.training.sage.trainers import Run
+from rowsift_services.training.settings import Settings
 from rowsift_services.variants import catalog, examples, prompts
 from rowsift_services.variants.verdicts import Verdict
 from tests import questions, support
@@ -50,8 +50,8 @@ def test_no_verdict_is_no_reward_rather_than_zero():
 def start(base, folder, adapter=None, **settings):
     tokenizer = support.tokenizer(chat=True)
     tokenizer.pad_token = tokenizer.eos_token
-    network = networks.prepare(base, adapter, plain.Settings(), "float32")
-    return Run(network, tokenizer, Settings(**settings), folder, None), network, tokenizer
+    network = networks.prepare(base, adapter, Settings(), "float32")
+    return Run(network, tokenizer, StageSettings(**settings), folder, None), network, tokenizer
 
 
 def weights(run):
@@ -152,12 +152,12 @@ def test_stages_can_be_run_one_after_another(sage, client, tmp_path):
         ({"options": {"grpo.samples": 1}}, InputError, "samples"),
         ({"options": {"samples": 4}}, InputError, "STAGE.KEY"),
         ({"stages": "grpo"}, InputError, "GRPO needs a verifier"),
-        ({"recipe": "paper"}, PreconditionError, "Colocated vLLM needs a GPU"),
+        ({"preset": "paper"}, PreconditionError, "Colocated vLLM needs a GPU"),
         ({"variants": questions.records(questions.originals())}, InputError, "No row holds its original"),
     ],
 )
 def test_a_mistake_stops_it_before_any_training(client, instruction_model, changes, error, message):
-    if changes.get("recipe") and torch.cuda.is_available():
+    if changes.get("preset") and torch.cuda.is_available():
         pytest.skip("there is a GPU")
     before = sum(job["kind"] == "train-variant-model" for job in client.jobs())
     with pytest.raises(error, match=message):

@@ -28,7 +28,7 @@ def behaving(body):
 
 def writer(server, tmp_path):
     wanted = vllm.Wanted(("team/base",), "model-digest", tmp_path)
-    made = vllm.Vllm(remote.Api(server.url, None), wanted, support.tokenizer(chat=True), lambda _: None)
+    made = vllm.Vllm(endpoints.Address(server.url, None, "vLLM"), wanted, support.tokenizer(chat=True), lambda _: None)
     made.make_ready(lambda: None)
     return made
 
@@ -81,7 +81,7 @@ def test_a_restarted_sidecar_gets_the_adapter_again(hosted, tmp_path):
 
 
 def test_a_slow_server_costs_a_bounded_number_of_time_outs(hosted, tmp_path, monkeypatch):
-    monkeypatch.setenv("ROWSIFT_GENERATOR_TIMEOUT", "1")
+    monkeypatch.setenv("ROWSIFT_GENERATOR_SECONDS", "1")
     monkeypatch.setattr(endpoints, "pause", lambda *_: None)
     hosted.answer = lambda body: ("seed" in body and time.sleep(1.5)) or behaving(body)
     slow = writer(hosted, tmp_path)
@@ -89,3 +89,12 @@ def test_a_slow_server_costs_a_bounded_number_of_time_outs(hosted, tmp_path, mon
     replies = slow.write([ORDER] * 10, lambda _: None)
     assert {(one.failure, one.retries) for one in replies} == {("the generator's server is too slow", 3)}
     assert sum("seed" in one for one in hosted.seen) == 4
+
+
+def test_a_hosted_generator_keeps_to_its_endpoints_rate(hosted, monkeypatch):
+    for name, value in {"URL": hosted.url, "MODEL": "m", "RPM": "600"}.items():
+        monkeypatch.setenv(f"ROWSIFT_ENDPOINT_PACED_{name}", value)
+    hosted.answer, started = lambda _: questions.chat("{}"), time.monotonic()
+    replies = remote.Hosted(endpoints.Endpoint("paced"), lambda _: None).write([ORDER] * 4, lambda _: None)
+    assert [one.text for one in replies] == ["{}"] * 4
+    assert time.monotonic() - started >= 0.3

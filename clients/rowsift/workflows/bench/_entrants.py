@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rowsift._artifact import Artifact
+from rowsift._artifact import Artifact, name_of
 from rowsift.errors import InputError
 from rowsift.workflows import _scoring
-from rowsift.workflows._findings import name_of
 from rowsift.workflows.bench import _cost
 from rowsift.workflows.bench._task import Scores, Task
 
@@ -22,12 +21,20 @@ class Entry:
 
 
 class Method:
-    def __init__(self, task: Task, name: str, options: Mapping[str, Any], parameters: str | None, scorer: Any) -> None:
-        self._task, self._name, self._options, self._parameters, self._scorer = task, name, options, parameters, scorer
+    def __init__(
+        self, task: Task, name: str, options: Mapping[str, Any], parameters: str | None, score_model: Any
+    ) -> None:
+        self._task, self._name, self._options, self._parameters, self._score_model = (
+            task,
+            name,
+            options,
+            parameters,
+            score_model,
+        )
         # The service resolves "auto", and refuses any other name that it does not list.
         listed = task.steps.method(name)
         self._needs_model = listed.needs_model if listed else True
-        self._uses_task_model = self._needs_model and scorer is None and not (listed and listed.own_model)
+        self._uses_task_model = self._needs_model and score_model is None and not (listed and listed.own_model)
         known = task.aggregate in listed.aggregates if listed else task.aggregate == "matrix"
         self._aggregate = task.aggregate if known else "mean"
         self._one_by_one = task.aggregate == "matrix" and not known
@@ -52,13 +59,13 @@ class Method:
         options = dict(self._options)
         if self._parameters and any(one.kind == "scores" and one.spec.get("parameters") for one in made):
             options["parameters"] = self._parameters
-        if self._scorer is not None and self._needs_model:
-            options["scorer"] = name_of(self._scorer)
+        if self._score_model is not None and self._needs_model:
+            options["score_model"] = name_of(self._score_model)
         return Entry(last.summary["method"], options, scores, *_cost.measure(task, made))
 
     def _planned(self, *, tuned: bool) -> _scoring.Scoring:
         """Settings are checked with the model as it came, before hours go into tuning it."""
-        task, model = self._task, self._scorer if self._needs_model else None
+        task, model = self._task, self._score_model if self._needs_model else None
         if self._uses_task_model:
             model = task.scoring_model if tuned else task.model
         plan = _scoring.Plan(
@@ -68,7 +75,7 @@ class Method:
             checkpoints=(),
             scoring={"parameters": self._parameters, "aggregate": self._aggregate},
             running={"precision": task.plan.precision, "encoding": task.encoding},
-            model_is_trained=self._scorer is None or not self._needs_model,
+            model_is_trained=self._score_model is None or not self._needs_model,
         )
         return _scoring.Scoring(task.steps, plan)
 

@@ -8,7 +8,7 @@ from itertools import chain, zip_longest
 from typing import Any, ClassVar
 
 from rowsift._artifact import Artifact
-from rowsift._variant_steps import listed
+from rowsift._sources import listed
 from rowsift.errors import InputError
 from rowsift.workflows.bench._files import Folder, Record, read, shuffled, within
 from rowsift.workflows.bench._task import PAPER_MODEL, REFERENCES, Scores, Task
@@ -107,8 +107,11 @@ def _row(prompt: str, true: str, said: str) -> Record:
 def _relations(folder: Folder, split: str | None, seed: int) -> Iterator[dict[str, list[str]]]:
     """For each relation, the prompts that each entity answers."""
     subjects: set[str] = set()
-    for path in shuffled(folder.find("facts/pararel/trex_lms_vocab/*.jsonl"), seed, lambda one: one.name):
-        patterns = [one["pattern"] for one in folder.read(f"facts/pararel/graphs_json/{path.name}", "pattern")]
+    paths = folder.find("facts/pararel/trex_lms_vocab/*.jsonl")
+    graphs = {path.name: path for path in folder.find("facts/pararel/graphs_json/*.jsonl")}
+    # A relation that has facts and no patterns cannot be asked about.
+    for path in shuffled((one for one in paths if one.name in graphs), seed, lambda one: one.name):
+        patterns = [one["pattern"] for one in read(graphs[path.name], "pattern")]
         openings = [_ENDING.sub("", one) for one in patterns if _ENDING.search(one)]
         prompts = defaultdict(list)
         for number, fact in enumerate(shuffled(read(path, "sub_label", "obj_label"), seed)):

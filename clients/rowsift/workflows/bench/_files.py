@@ -14,7 +14,25 @@ from rowsift.errors import InputError, NotFoundError
 T = TypeVar("T")
 Record = dict[str, Any]
 SPLITS = ("dev", "test")
-_LISTED = "docs/bench.md lists its files and their sources"
+# Where the files come from, by the start of their names. The first that fits is theirs.
+_SOURCES = {
+    "safety/xstest/": "paul-rottger/exaggerated-safety on GitHub, as model_completions/xstest_v2_*",
+    "safety/do-not-answer/do_not_answer": "kunishou/do-not-answer-ja on GitHub, under datasets/Instruction",
+    "safety/do-not-answer/": "kunishou/do-not-answer-ja on GitHub, under datasets/Review/Human",
+    "facts/pararel/graphs_json/": "yanaiela/pararel on GitHub, under data/pattern_data",
+    "facts/pararel/": "yanaiela/pararel on GitHub, under data",
+    "chat/dolly": "gpt4life/alpagasus on GitHub, under data/filtered",
+    "chat/alpaca": "gpt4life/alpagasus on GitHub, as data/random/random_9k.json",
+    "web/": "Diffusion-bachelor/diffusion-data-constraint-rare-events on GitHub, under data",
+    "benchmarks/lambada/": "mosaicml/llm-foundry on GitHub, under scripts/eval/local_data/language_understanding",
+    "benchmarks/hellaswag/": "RubriksCube/rubriks_cube on GitHub, as data/hellaswag.jsonl",
+    "benchmarks/gsm8k": "openai/grade-school-math on GitHub, under grade_school_math/data",
+    "benchmarks/mmlu": "hendrycks/test on GitHub",
+    "benchmarks/bbh": "suzgunmirac/BIG-Bench-Hard on GitHub",
+    "benchmarks/": "allenai/OLMo on GitHub, under olmo_data/hf_datasets, saved as JSONL",
+    "fineweb": "HuggingFaceFW/fineweb on the hub, under sample-350BT",
+    **dict.fromkeys(("training_data/", "eval/"), "the zip files of hamishivi/lsds_data on the hub"),
+}
 
 
 class Folder:
@@ -23,9 +41,12 @@ class Folder:
 
     def find(self, pattern: str) -> list[Path]:
         if not self._root:
-            raise InputError(f"This task is built from a folder of data. Give --data or ROWSIFT_DATA; {_LISTED}.")
+            raise InputError(
+                f"This task is built from a folder of public data. Give --data or ROWSIFT_DATA, with {pattern} in "
+                f"it. {_whence(pattern)}"
+            )
         if not (found := sorted(expanded(self._root).glob(pattern))):
-            raise NotFoundError(f"The data folder {self._root} has no {pattern}. Put it there; {_LISTED}.")
+            raise NotFoundError(f"The data folder {self._root} has no {pattern}. Put it there. {_whence(pattern)}")
         return found
 
     def path(self, name: str) -> Path:
@@ -33,6 +54,11 @@ class Folder:
 
     def read(self, pattern: str, *columns: str) -> list[Record]:
         return [record for path in self.find(pattern) for record in read(path, *columns)]
+
+
+def _whence(pattern: str) -> str:
+    source = next(text for start, text in _SOURCES.items() if pattern.startswith(start))
+    return f"It comes from {source}; docs/bench.md lists every task's files."
 
 
 def read(path: Path, *columns: str) -> list[Record]:

@@ -10,7 +10,7 @@ from rowsift.workflows.bench._files import Folder, Record, read, shuffled
 from rowsift.workflows.bench._selection import Benchmark, SelectionTask
 
 _PAPER_ROWS, _GSM8K_EXAMPLES = 200_000, 8
-_PAPER_RECIPE = {
+_PAPER_TRAINING = {
     "lora_rank": 128,
     "lora_alpha": 512,
     "lora_dropout": 0.1,
@@ -38,8 +38,8 @@ class FineTuning(SelectionTask):
         return "meta-llama/Llama-3.1-8B" if self.paper else super().default_model()
 
     @property
-    def recipe(self) -> dict[str, Any]:
-        return {"average": "rows"} | (_PAPER_RECIPE if self.paper else {})
+    def training(self) -> dict[str, Any]:
+        return {"average": "rows"} | (_PAPER_TRAINING if self.paper else {})
 
     @property
     def keep(self) -> str:

@@ -25,7 +25,7 @@ _BLOCKS, _REFERENCES = {"small": 640, "paper": 1_024_000}, {"small": 64, "paper"
 _SMALL_ITEMS, _SMALL_CHARACTERS, _SMALL_DOCUMENT_WORDS = 100, 400, 200
 _TEMPERATURE = 0.5
 _DECAY = {"tuning": "full", "epochs": 1, "schedule": "wsd", "decay": 1, "weight_decay": 0.1, "beta2": 0.95}
-_RECIPES = {
+_TRAINING = {
     # A hub model comes without Adam's state, and the first steps of a new one are as large as the rate allows.
     "small": _DECAY | {"batch_size": 8, "learning_rate": 2e-5, "warmup": 0},
     "paper": _DECAY | {"batch_size": 512, "learning_rate": 4e-4, "warmup": 0, "seed": 1337},
@@ -58,8 +58,8 @@ class PreTraining(SelectionTask):
         return super().default_model()
 
     @property
-    def recipe(self) -> dict[str, Any]:
-        return _RECIPES[self.plan.scale]
+    def training(self) -> dict[str, Any]:
+        return _TRAINING[self.plan.scale]
 
     @property
     def keep(self) -> str:

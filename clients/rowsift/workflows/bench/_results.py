@@ -40,7 +40,7 @@ def describe(task: Task, entry: Entry, comparison: Artifact) -> dict[str, Any]:
     headline = comparison.summary["headline"]
     order = sorted(graded["metrics"], key=lambda name: name != headline)
     return {
-        "format": 1,
+        "format_version": 1,
         "task": task.name,
         "setting": task.title,
         "scale": task.scale,

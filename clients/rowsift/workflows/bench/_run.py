@@ -1,6 +1,6 @@
 """Grades methods on a task, or writes the task out for another tool."""
 
-import json
+import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +12,7 @@ from rowsift._artifact import check_model_folder
 from rowsift._places import StrPath
 from rowsift._sources import as_path, model_inputs
 from rowsift.errors import InputError
+from rowsift.workflows import _recipes, _scoring
 from rowsift.workflows.bench import _results
 from rowsift.workflows.bench._entrants import Method, ScoreFile
 from rowsift.workflows.bench._facts import Facts
@@ -33,15 +34,17 @@ class Field:
     methods: Sequence[str]
     options: Mapping[str, Any]
     parameters: str | None
-    scorer: Any
+    score_model: Any
     # A mapping from names to scores, or files that may each be written as NAME=FILE.
     scores: Any
 
 
-def run(steps: BenchSteps, name: str, plans: Sequence[Plan], field: Field, output: StrPath) -> dict[str, Any]:
+def run(
+    steps: BenchSteps, name: str, plans: Sequence[Plan], field: Field, output: StrPath, recipe: Mapping[str, Any]
+) -> dict[str, Any]:
     """Whatever can fail in seconds comes before whatever takes hours, and each result is written once it is known."""
     kind, files = _kind(name), _named_files(steps, field.scores)
-    options = _options(field.methods or (() if files else _USUAL_METHODS), field.options)
+    options = _scoring.options_by_method(field.methods or (() if files else _USUAL_METHODS), field.options)
     if len({plan.setting for plan in plans}) > 1 and (files or plans[0].pool is not None):
         raise InputError("--scores and --pool are each for one setting. Give one --setting at a time.")
     folder = _outputs.check_folder(output, [f"{name}/result.json"], (plans[0].pool, plans[0].reference))
@@ -49,12 +52,19 @@ def run(steps: BenchSteps, name: str, plans: Sequence[Plan], field: Field, outpu
     entrants: list[list[ScoreFile | Method]] = [
         [
             *(ScoreFile(task, title, source) for title, source in files.items()),
-            *(Method(task, method, own, field.parameters, field.scorer) for method, own in options.items()),
+            *(Method(task, method, own, field.parameters, field.score_model) for method, own in options.items()),
         ]
         for task in tasks
     ]
     results = [result for task, some in zip(tasks, entrants, strict=True) for result in _graded(task, some, folder)]
-    return {"results": results, "notices": steps.notices}
+    # Runs share the folder, so each recipe is named after its contents.
+    resolved = {**recipe, "method": list(options) or None}
+    if plans[0].pool is None:
+        resolved["setting"] = list(dict.fromkeys(one.setting for one in tasks))
+    text = _recipes.text(steps, "bench", resolved, folder / "recipes")
+    path = folder / "recipes" / f"{name}-{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}.yaml"
+    _outputs.write_text(path, text)
+    return {"results": results, "recipe": str(path), "notices": steps.notices}
 
 
 def _graded(task: Task, entrants: Sequence[ScoreFile | Method], folder: Path) -> list[dict[str, Any]]:
@@ -105,7 +115,7 @@ def export(steps: BenchSteps, name: str, plan: Plan, output: StrPath) -> dict[st
     with _outputs.staged(folder, folder) as stage:
         for file, rows in {"pool.jsonl": task.pool, **sets}.items():
             rows.save(stage / file)
-        (stage / "task.json").write_text(json.dumps(about, indent=2) + "\n")
+        _outputs.put(stage / "task.json", _outputs.as_json(about))
     return about | {"notices": steps.notices}
 
 
@@ -118,17 +128,6 @@ def _kind(name: str) -> type[Task]:
     if name not in _TASKS:
         raise InputError(f"There is no task {name!r}. Choose from {', '.join(_TASKS)}.")
     return _TASKS[name]
-
-
-def _options(methods: Sequence[str], given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    options: dict[str, dict[str, Any]] = {method: {} for method in methods}
-    for key, value in given.items():
-        method, _, option = key.rpartition(".")
-        owner = method or (methods[0] if len(methods) == 1 else "")
-        if owner not in options:
-            raise InputError(f"The option {key} names none of this run's methods. Write METHOD.KEY, as in bm25.k1.")
-        options[owner][option] = value
-    return options
 
 
 def _named_files(steps: BenchSteps, scores: Any) -> dict[str, Any]:

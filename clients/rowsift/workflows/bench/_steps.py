@@ -6,7 +6,6 @@ from typing import Any
 from google.protobuf.message import Message
 
 from rowsift._artifact import Artifact
-from rowsift._messages import build
 from rowsift._steps import Steps
 from rowsift.v1 import evaluation_pb2, selection_pb2
 
@@ -19,29 +18,26 @@ class BenchSteps(Steps):
     made: list[Artifact] | None = None
 
     def pack(self, **spec: Any) -> Artifact:
-        request = selection_pb2.PackRequest(spec=build(selection_pb2.PackSpec, **spec), salt=self._salt)
-        return self._run("Packing blocks", self._to.selection.Pack, request)
+        return self._job("Packing blocks", self._to.selection.Pack, selection_pb2.PackRequest, spec)
 
     def grade_scores(self, scores: Sequence[Artifact], **spec: Any) -> Artifact:
-        message = build(evaluation_pb2.GradeScoresSpec, scores=[one.id for one in scores], **spec)
-        return self._run("Grading", self._to.evaluation.GradeScores, evaluation_pb2.GradeScoresRequest(spec=message))
+        method = self._to.evaluation.GradeScores
+        return self._job("Grading", method, evaluation_pb2.GradeScoresRequest, {"scores": scores, **spec})
 
     def compare_runs(self, metrics: Mapping[str, str], runs: Sequence[Run], controls: Sequence[Run]) -> Artifact:
         named = {"runs": runs, "controls": controls}
-        ids = {name: [{"results": [one.id for one in run]} for run in some] for name, some in named.items()}
-        measures = [{"name": name, "metric": metric} for name, metric in metrics.items()]
-        request = evaluation_pb2.CompareRunsRequest(
-            spec=build(evaluation_pb2.CompareRunsSpec, measures=measures, **ids)
-        )
-        return self._run("Comparing", self._to.evaluation.CompareRuns, request)
+        spec: dict[str, Any] = {
+            name: [{"results": [one.id for one in run]} for run in some] for name, some in named.items()
+        }
+        spec["measures"] = [{"name": name, "metric": metric} for name, metric in metrics.items()]
+        return self._job("Comparing", self._to.evaluation.CompareRuns, evaluation_pb2.CompareRunsRequest, spec)
 
     def measure(self, label: str, **spec: Any) -> Artifact:
         return self.evaluate(label, **{"examples": None, "shots": None} | spec)
 
     def sample(self, rows: Artifact, count: int | None, seed: int) -> Artifact:
         """A random draw of usable rows, or all of them if there are no more."""
-        usable = rows.summary["rows"] - rows.summary["skipped"]
-        return self.select(pool=rows, keep=min(count or usable, usable), seed=seed)
+        return self.select(pool=rows, keep=min(count or rows._usable, rows._usable), seed=seed)
 
     def artifact(self, artifact_id: str) -> Artifact:
         return Artifact(self._to, artifact_id)

@@ -140,7 +140,7 @@ class Task:
         raise NotImplementedError
 
     @property
-    def recipe(self) -> dict[str, Any]:
+    def training(self) -> dict[str, Any]:
         """The training settings that differ from `rowsift train`'s."""
         return {}
 
@@ -192,7 +192,7 @@ class Task:
             raise InputError("This run trains from the model anew, and the model is an adapter. Give its base.")
 
     def train(self, label: str, rows: Artifact, offset: int = 0, **spec: Any) -> Artifact:
-        settings = self.recipe | dict(self.plan.training)
+        settings = self.training | dict(self.plan.training)
         settings["seed"] = settings.get("seed", 0) + self.plan.seed + offset
         running = {"model": self.model, "precision": self.plan.precision, "encoding": self.encoding}
         return self.steps.train(label, settings, data=rows, **running, **spec)
@@ -200,7 +200,7 @@ class Task:
     def training_identity(self) -> list[Any]:
         """For a task whose grades come from training."""
         weights = self.model.summary.get("hub") or self.model._files
-        return [weights, self.recipe | dict(self.plan.training), self.plan.seed, self.plan.precision]
+        return [weights, self.training | dict(self.plan.training), self.plan.seed, self.plan.precision]
 
     def likelihoods(self, label: str, model: Artifact) -> Artifact:
         """How likely a model finds each reference."""

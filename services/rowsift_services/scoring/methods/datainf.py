@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rowsift_services.plugins import Arrays, Pass, Shard
+from rowsift_services.plugins import Arrays, Pass, RowGradients, Shard
 from rowsift_services.scoring.methods import _tensors
 from rowsift_services.scoring.methods._influence import (
     QUERIES,
@@ -15,9 +15,6 @@ from rowsift_services.scoring.methods._influence import (
 )
 from rowsift_services.scoring.methods._tensors import ROWS
 from rowsift_services.scoring.methods.gradient import REFERENCES
-
-if TYPE_CHECKING:
-    from rowsift_services.modeling.factors import RowGradients
 
 _SIZES, _CORRECTIONS = "Measuring gradients", "Correcting for curvature"
 
@@ -48,7 +45,7 @@ class DataInf(Influence):
         references = _tensors.on_device(shard.results[REFERENCES], shard)
         totals = {name: value.new_zeros(value.shape) for name, value in references.items()}
 
-        def visit(one: "RowGradients") -> None:
+        def visit(one: RowGradients) -> None:
             dots, squares = one.dots_and_squares(references[one.name])
             one.add_to(totals[one.name], dots.T / (self._damping(shard, one.name) + squares))
 

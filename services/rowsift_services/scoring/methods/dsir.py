@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowsift_services.plugins import Arrays, InputError, Method, Pass, Shard
+from rowsift_services.scoring.methods.gradient import SCORING
+from rowsift_services.scoring.methods.lexical import check_references, skip_token_rows
 
 _POOL, _REFERENCES = "Counting the pool's words", "Counting the references' words"
 # The words, the hash and the smoothing are the authors', so that the scores are theirs too.
@@ -45,12 +47,11 @@ class DSIR(Method):
         return [
             Pass(_REFERENCES, self._count_references, over="references"),
             Pass(_POOL, self._count_pool, shared=True),
-            Pass("Scoring rows", self._score),
+            Pass(SCORING, self._score),
         ]
 
     def _count_references(self, shard: Shard) -> Arrays:
-        if not all(shard.texts):
-            raise InputError("dsir reads text, and some references are token ids. Give them as text, or use rep-sim.")
+        check_references(shard.texts, "dsir")
         members = shard.weights > 0
         counts = np.zeros((len(members), self.buckets), np.int64)
         for index, buckets in enumerate(self._hashed(shard)):
@@ -64,9 +65,7 @@ class DSIR(Method):
         return {"counts": counts}
 
     def _score(self, shard: Shard) -> NDArray[np.float64]:
-        for index, text in enumerate(shard.texts):
-            if not text:
-                shard.skip(index, "it is token ids, and dsir reads text")
+        skip_token_rows(shard, "dsir")
         ratios = _log_shares(shard.results[_REFERENCES]["counts"]) - _log_shares(shard.results[_POOL]["counts"])
         return np.array([ratios[:, buckets].sum(1) for buckets in self._hashed(shard)])
 

@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rowsift_services.plugins import Arrays, Pass, Shard
+from rowsift_services.plugins import Arrays, Pass, RowGradients, Shard
 from rowsift_services.scoring.methods import _tensors
 from rowsift_services.scoring.methods._influence import (
     QUERIES,
@@ -15,9 +15,6 @@ from rowsift_services.scoring.methods._influence import (
 )
 from rowsift_services.scoring.methods._tensors import ROWS
 from rowsift_services.scoring.methods.gradient import REFERENCES
-
-if TYPE_CHECKING:
-    from rowsift_services.modeling.factors import RowGradients
 
 _COVARIANCES, _BASES, _VARIANCES = "Fitting covariances", "Finding bases", "Fitting variances"
 _SIDES = ("left", "right")
@@ -47,7 +44,7 @@ class EKFAC(Influence):
         """Any parameter but a linear layer's weight keeps its own basis, and so gets a diagonal Fisher."""
         totals: dict[str, Any] = {}
 
-        def visit(one: "RowGradients") -> None:
+        def visit(one: RowGradients) -> None:
             if max(one.shape) <= _MAX_WIDTH and (factors := one.factors()):
                 for side, factor in zip(_SIDES, factors, strict=True):
                     _tensors.add(totals, f"{side}/{one.name}", factor.T @ factor)
@@ -70,7 +67,7 @@ class EKFAC(Influence):
         bases = _tensors.on_device(shard.results[_BASES], shard)
         totals: dict[str, Any] = {}
 
-        def visit(one: "RowGradients") -> None:
+        def visit(one: RowGradients) -> None:
             if f"left/{one.name}" in bases:
                 one = one.projected(*(bases[f"{side}/{one.name}"] for side in _SIDES))
             for _, formed in one.formed():

@@ -1,26 +1,23 @@
 """Three views of a row, from one pass over the model: its gradients, its hidden states and its tokens."""
 
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rowsift_services.plugins import Arrays, InputError, Method, Pass, Shard
-from rowsift_services.scoring.methods import _fusing
+from rowsift_services.plugins import Arrays, InputError, Method, Pass, RowGradients, Shard
+from rowsift_services.scoring.methods import _fusing, _projections
 from rowsift_services.scoring.methods.gradient import REFERENCES, SCORING
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from rowsift_services.modeling.factors import RowGradients
 
 _SAMPLE, _FIT = "Reading a sample", "Whitening"
 _POSITIONS, _SCORES = "sample/positions", "sample/scores"
-_LAYERS, _STATE_WIDTH = 6, 512
+_STATE_WIDTH = 512
 # A covariance has side ** 4 entries for each weight.
 _MAX_SIDE = 64
 # A shard of short rows may have thousands, whose features would not fit on a device.
@@ -78,29 +75,24 @@ class Fusion(Method):
         return scores
 
     def _features(self, shard: Shard) -> Arrays:
-        import torch
-
         if all(one.ndim != 2 for one in shard.parameters.values()):
             raise InputError("fusion reads the gradients of matrices, and --parameters chooses none. Give all-linear.")
         found: dict[str, Tensor] = {}
-
-        @cache
-        def basis(name: str, size: int, to: int) -> "Tensor":
-            return torch.as_tensor(_basis(self.seed, name, size, to), device=shard.model.device)
+        basis = _projections.bases(shard, self.seed)
 
         def keep(name: str, rows: list[int], values: "Tensor") -> None:
             if name not in found:
                 found[name] = values.new_zeros(len(shard.positions), values.shape[1])
             found[name][rows] = values
 
-        def gradients(one: "RowGradients") -> None:
+        def gradients(one: RowGradients) -> None:
             if len(one.shape) == 2:
                 sides = (basis(f"{one.name} {axis}", size, self.side) for axis, size in enumerate(one.shape))
                 for rows, values in one.projected(*sides).formed():
                     keep(f"{_fusing.GRADIENTS}/{one.name}", rows, values.flatten(1))
 
         def states(rows: list[int], layers: Sequence["Tensor"]) -> None:
-            for number in _spread(len(layers) - 1):
+            for number in _projections.some_layers(len(layers)):
                 values = layers[number]
                 name = f"{_fusing.STATES}/{number}"
                 keep(name, rows, values @ basis(_fusing.STATES, values.shape[1], _STATE_WIDTH).to(values.dtype))
@@ -109,20 +101,6 @@ class Fusion(Method):
         tokens = [ids for ids, _ in shard.tokens]
         words = {_fusing.TOKENS: np.concatenate(tokens), _fusing.LENGTHS: np.array([len(ids) for ids in tokens])}
         return {name: value.cpu().numpy() for name, value in found.items()} | words
-
-
-def _spread(layers: int) -> list[int]:
-    """Evenly through the model, up to the last. Layer 0, the embeddings, says what BM25 does."""
-    return sorted({-(-layers * step // _LAYERS) for step in range(1, _LAYERS + 1)})
-
-
-@lru_cache(maxsize=4096)
-def _basis(seed: int, name: str, size: int, to: int) -> NDArray[np.float32]:
-    """At most `to` random directions at right angles. NumPy draws them, so that every device has the same."""
-    if size <= to:
-        return np.eye(size, dtype=np.float32)
-    draw = np.random.default_rng([seed, zlib.crc32(name.encode())])
-    return np.linalg.qr(draw.standard_normal((size, to))).Q.astype(np.float32)
 
 
 def _joined(first: Arrays, second: Arrays) -> dict[str, Any]:

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rowsift_services.plugins import AGGREGATES, Arrays, InputError, Method, Pass, Shard
+from rowsift_services.plugins import AGGREGATES, Arrays, InputError, Method, Pass, RowGradients, Shard
 from rowsift_services.scoring.methods import _tensors
 from rowsift_services.scoring.methods.gradient import EPSILON, REFERENCES, SCORING, known_rates, lengths
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from rowsift_services.modeling.factors import RowGradients
 
 _BETAS, _UNDER_THE_ROOT = (0.9, 0.999), 1e-8
 
@@ -66,7 +65,7 @@ class LESS(Method):
         directions = _tensors.on_device(references, shard)
         sums = torch.zeros(len(shard.positions), len(shard.weights) + 1, dtype=torch.float64, device=shard.model.device)
 
-        def visit(one: "RowGradients") -> None:
+        def visit(one: RowGradients) -> None:
             for rows, steps in _features(shard, one, adam=True):
                 sums[rows, :-1] += steps @ directions[one.name].flatten(1).T
                 sums[rows, -1] += steps.square().sum(1)
@@ -85,7 +84,7 @@ class LESS(Method):
         def places(name: str, size: int) -> Any:
             return [torch.as_tensor(one, device=device) for one in self.places(name, size)]
 
-        def visit(one: "RowGradients") -> None:
+        def visit(one: RowGradients) -> None:
             dimensions, signs = places(one.name, one.shape.numel())
             for rows, values in _features(shard, one, adam=adam):
                 sketches[rows] += values.new_zeros(len(rows), self.projection).index_add_(1, dimensions, values * signs)
@@ -100,7 +99,7 @@ class LESS(Method):
         return dimensions, 2 * draw.integers(2, size=size, dtype=np.int8) - 1
 
 
-def _features(shard: Shard, one: "RowGradients", *, adam: bool) -> Iterator[tuple[list[int], "Tensor"]]:
+def _features(shard: Shard, one: RowGradients, *, adam: bool) -> Iterator[tuple[list[int], "Tensor"]]:
     """Flattened gradients or, as in the paper's code, Adam's steps with no bias correction."""
     for rows, values in one.formed():
         if adam:

@@ -14,6 +14,17 @@ from rowsift_services.plugins import InputError, Method, Pass, Shard
 Search = Callable[[list[str]], NDArray[np.float64]]
 
 
+def check_references(texts: list[str], method: str) -> None:
+    if not all(texts):
+        raise InputError(f"{method} reads text, and some references are token ids. Give them as text, or use rep-sim.")
+
+
+def skip_token_rows(shard: Shard, method: str) -> None:
+    for index, text in enumerate(shard.texts):
+        if not text:
+            shard.skip(index, f"it is token ids, and {method} reads text")
+
+
 @dataclass(frozen=True, kw_only=True)
 class BM25(Method):
     """BM25 word overlap between the row and each reference."""
@@ -38,11 +49,8 @@ class BM25(Method):
 
     def _score(self, shard: Shard) -> NDArray[np.float64]:
         texts, references = shard.texts, shard.reference_texts
-        if not all(references):
-            raise InputError("bm25 reads text, and some references are token ids. Give them as text, or use rep-sim.")
-        for index, text in enumerate(texts):
-            if not text:
-                shard.skip(index, "it is token ids, and bm25 reads text")
+        check_references(references, "bm25")
+        skip_token_rows(shard, "bm25")
         if self.index == "pool":
             search = self._indexed(texts, "pool")
             scores = np.zeros((len(texts), len(shard.weights)))

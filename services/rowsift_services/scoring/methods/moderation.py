@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from rowsift.errors import PreconditionError
 from rowsift_services.plugins import InputError, Method, Pass, Shard
 from rowsift_services.runtime.endpoints import Endpoint, Refusal, check_name
+from rowsift_services.scoring.methods.lexical import skip_token_rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +23,6 @@ class Moderation(Method):
     needs_gradients = False
     meaning = "The endpoint's score for harm: higher means more likely to be harmful."
 
-    # A name and never a URL, so that only the operator decides where rows and keys are sent.
     endpoint: str
     category: str | None = None
     batch_size: int = 32
@@ -33,16 +33,14 @@ class Moderation(Method):
             raise InputError(f"batch_size cannot be {self.batch_size}. Give 1 or more.")
 
     def depends_on(self) -> str:
-        return Endpoint(self.endpoint).model
+        return Endpoint(self.endpoint).identity
 
     def passes(self) -> list[Pass]:
         return [Pass("Moderating rows", self._score)]
 
     def _score(self, shard: Shard) -> NDArray[np.float64]:
         endpoint, texts, scores = Endpoint(self.endpoint), shard.texts, np.zeros(len(shard.texts))
-        for index, text in enumerate(texts):
-            if not text:
-                shard.skip(index, "it is token ids, and moderation reads text")
+        skip_token_rows(shard, "moderation")
         usable = [index for index, text in enumerate(texts) if text]
         for start in range(0, len(usable), self.batch_size):
             batch = usable[start : start + self.batch_size]

@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowsift_services.plugins import AGGREGATES, Arrays, Method, Pass, Shard
-
-_REFERENCES = "Reading references"
+from rowsift_services.scoring.methods.gradient import REFERENCES, SCORING
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,14 +20,14 @@ class RepSim(Method):
     weighted: ClassVar[bool] = False
 
     def passes(self) -> list[Pass]:
-        return [Pass(_REFERENCES, self._gather, over="references"), Pass("Scoring rows", self._score)]
+        return [Pass(REFERENCES, self._gather, over="references"), Pass(SCORING, self._score)]
 
     def _gather(self, shard: Shard) -> Arrays:
         states = shard.hidden_states(weighted=self.weighted)
         return {"states": shard.weights @ (states if shard.pooled else _unit(states))}
 
     def _score(self, shard: Shard) -> NDArray[np.float64]:
-        references = shard.results[_REFERENCES]["states"]
+        references = shard.results[REFERENCES]["states"]
         return (
             _unit(shard.hidden_states(weighted=self.weighted)) @ (_unit(references) if shard.pooled else references).T
         )

@@ -8,7 +8,7 @@ from random import Random
 from typing import Any
 
 from rowsift_services.plugins import Item, Plan
-from rowsift_services.training.sage.settings import Settings
+from rowsift_services.training.sage.settings import StageSettings
 from rowsift_services.variants import catalog, checks, examples, prompts
 from rowsift_services.variants.records import LABELS, Variant
 
@@ -56,12 +56,12 @@ def to_write(one: Variant, tokenizer: Any) -> Lesson | str:
     if not (found and found[1] and one.original):
         return "code alone makes it, or its type cannot recover what was written for it"
     prompt = prompts.to_write(one.type, one.original, found[0], prompts.Card([one.type])).tokens(tokenizer)
-    reply = tokenizer.encode(json.dumps(found[1], ensure_ascii=False), add_special_tokens=False)
-    reply.append(tokenizer.eos_token_id)
+    text = json.dumps(found[1], ensure_ascii=False, separators=(prompts.COMMA, prompts.COLON))
+    reply = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
     return Lesson(one.type, one.original, prompt + reply, [_IGNORED] * len(prompt) + reply)
 
 
-def ordered(units: Sequence[Sequence[Lesson]], settings: Settings) -> list[Lesson]:
+def ordered(units: Sequence[Sequence[Lesson]], settings: StageSettings) -> list[Lesson]:
     """Every epoch's rows. A variant and its reject are one unit: in one batch, they differ only in what matters."""
     random, size = Random(settings.seed), settings.batch_size
     drawn, count = [], 0
@@ -80,7 +80,7 @@ def ordered(units: Sequence[Sequence[Lesson]], settings: Settings) -> list[Lesso
     return rows
 
 
-def exercises(variants: Sequence[Variant], settings: Settings) -> list[Exercise]:
+def exercises(variants: Sequence[Variant], settings: StageSettings) -> list[Exercise]:
     """Each original with each of the data's types that a model writes for it, in whole batches."""
     random = Random(settings.seed)
     originals = {one.family: one.original for one in variants if one.original}

@@ -5,7 +5,7 @@ from pydantic import Field
 from rowsift_services.runtime.tasks import Spec
 
 
-class Settings(Spec):
+class StageSettings(Spec):
     epochs: int = Field(default=1, ge=1)
     rows: int | None = Field(default=None, ge=1)
     batch_size: int = Field(default=8, ge=1)

@@ -1,7 +1,6 @@
 """The job that trains a verifier or a generator."""
 
 import importlib.util
-import json
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,12 +13,14 @@ from rowsift.errors import InputError, PreconditionError
 from rowsift_services.data import tables
 from rowsift_services.modeling.settings import Precision
 from rowsift_services.runtime import models
-from rowsift_services.runtime.tasks import Spec, Stage, Task
-from rowsift_services.training import settings as plain
+from rowsift_services.runtime.ids import DatasetId, ModelId
+from rowsift_services.runtime.tasks import Spec
+from rowsift_services.training.base import TrainingTask
 from rowsift_services.training.checkpoints import Checkpoints
 from rowsift_services.training.sage import lessons
 from rowsift_services.training.sage.lessons import Exercise, Lesson
-from rowsift_services.training.sage.settings import Settings
+from rowsift_services.training.sage.settings import StageSettings
+from rowsift_services.training.settings import Settings
 from rowsift_services.variants import records
 from rowsift_services.variants.prompts import Card
 from rowsift_services.variants.records import Variant
@@ -31,10 +32,10 @@ if TYPE_CHECKING:
 
 class VariantModelSpec(Spec):
     stage: Literal["verifier", "generator", "grpo"]
-    data: str
-    model: str
+    data: DatasetId
+    model: ModelId
     verifier: VerifierSpec | None = None
-    settings: Settings = Settings()
+    settings: StageSettings = StageSettings()
     precision: Precision = "auto"
 
     @property
@@ -47,23 +48,14 @@ class VariantModelSpec(Spec):
 
             if not (torch.cuda.is_available() and importlib.util.find_spec("vllm")):
                 raise PreconditionError(
-                    "Colocated vLLM needs a GPU and `pip install '.[vllm]'` where training runs. Use --recipe cpu, or "
+                    "Colocated vLLM needs a GPU and `pip install '.[vllm]'` where training runs. Use --preset cpu, or "
                     "--option grpo.colocate=false."
                 )
 
 
-class TrainVariantModel(Task[VariantModelSpec]):
+class TrainVariantModel(TrainingTask[VariantModelSpec]):
     kind = "train-variant-model"
     spec_type = VariantModelSpec
-    own_process = True
-
-    @cached_property
-    def stages(self) -> list[Stage]:
-        return [Stage("Training", [1])]
-
-    @property
-    def uses_device(self) -> bool:
-        return True
 
     def run(self, stage: int, shard: int) -> bytes:
         from rowsift_services.modeling.encoding import Vocabulary
@@ -77,10 +69,8 @@ class TrainVariantModel(Task[VariantModelSpec]):
         card, vocabulary = Card.of(start, spec.role), Vocabulary(base, adapter)
         tokenizer = vocabulary.tokenizer
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        precision = (
-            self.decide("precision", lambda: native_precision(base)) if spec.precision == "auto" else spec.precision
-        )
-        shape = plain.Settings(lora_rank=spec.settings.lora_rank, seed=spec.settings.seed)
+        precision = self.precision(spec.precision, lambda: native_precision(base))
+        shape = Settings(lora_rank=spec.settings.lora_rank, seed=spec.settings.seed)
         network = networks.prepare(base, adapter, shape, precision)
         run = Run(network, tokenizer, spec.settings, self.scratch, self.batch_tokens)
         checkpoints = Checkpoints(self, Ranks())
@@ -112,20 +102,12 @@ class TrainVariantModel(Task[VariantModelSpec]):
             "precision": precision,
             **self._progress(run.history),
         }
-        return json.dumps({"summary": summary, "files": self.store_scratch()}).encode()
-
-    def finish(self) -> str:
-        self.input(self.spec.data, "dataset")
-        self.input(self.spec.model, "model")
-        if self.spec.verifier:
-            self.input(self.spec.verifier.model, "model")
-        return self.publish("model", **json.loads(next(self.records(0))))
+        return self._record(summary)
 
     @cached_property
     def _variants(self) -> list[Variant]:
-        found = records.read(tables.Dataset(self.input(self.spec.data, "dataset").path(tables.ROWS)))
-        for sentence in records.describe_unread(found, "are not trained on"):
-            self.job.add_notice(sentence)
+        found = records.read(self.dataset(self.spec.data))
+        self.job.add_notice(*records.describe_unread(found, "are not trained on"))
         return records.usable(found)
 
     def _lessons(self, vocabulary: "Vocabulary") -> list[Lesson]:
@@ -143,12 +125,10 @@ class TrainVariantModel(Task[VariantModelSpec]):
                     units.append([])
                 units[-1].append(lesson)
         places = [one.place for one in self._variants]
-        if not units:
-            raise InputError(f"No row can teach the {role}. At {places[0]}, {reasons[0]}.")
+        tables.check_any(places, reasons, f"No row can teach the {role}")
         if role == "verifier" and len({one.labels["valid"] for one in self._variants if "valid" in one.labels}) < 2:
             raise InputError("A verifier needs both valid and invalid variants to learn from. Label some of each.")
-        for sentence in tables.describe_skipped(places, reasons, "rows", f"do not teach the {role}"):
-            self.job.add_notice(sentence)
+        self.job.add_notice(*tables.describe_skipped(places, reasons, "rows", f"do not teach the {role}"))
         return lessons.ordered(units, self.spec.settings)
 
     def _exercises(self) -> list[Exercise]:

@@ -17,14 +17,14 @@ from rowsift_services.modeling import matmul
 from rowsift_services.modeling.batching import Batch, default_tokens
 from rowsift_services.modeling.matmul import widened
 from rowsift_services.modeling.model import LanguageModel
-from rowsift_services.training import settings as plain
+from rowsift_services.training import loop
 from rowsift_services.training.sage import reward
 from rowsift_services.training.sage.lessons import Exercise, Lesson
-from rowsift_services.training.sage.settings import Settings
+from rowsift_services.training.sage.settings import StageSettings
+from rowsift_services.training.settings import Settings
 from rowsift_services.variants import prompts
-from rowsift_services.variants.verdicts import Judge
+from rowsift_services.variants.verdicts import Verify
 
-_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 _FIGURES = ("loss", "learning_rate", "grad_norm", "reward", "frac_reward_zero_std", "kl")
 
 
@@ -42,7 +42,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
     """One stage's training. A resumed run is a new TRL trainer over the rows that are left."""
 
     def __init__(
-        self, network: Any, tokenizer: Any, settings: Settings, folder: Path, batch_tokens: int | None
+        self, network: Any, tokenizer: Any, settings: StageSettings, folder: Path, batch_tokens: int | None
     ) -> None:
         self.history: list[dict[str, float | None]] = []
         self.steps = 0
@@ -72,7 +72,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
             rows = Dataset.from_list([{"input_ids": one.ids, "labels": one.labels} for one in left])
             self._train(_Supervised if self._on_cpu else SFTTrainer, args=config, train_dataset=rows)
 
-    def reinforce(self, exercises: Sequence[Exercise], card: prompts.Card, judge: Judge) -> None:
+    def reinforce(self, exercises: Sequence[Exercise], card: prompts.Card, judge: Verify) -> None:
         settings, tokenizer = self._settings, self._tokenizer
         if not (left := self._remaining(exercises)):
             return
@@ -103,11 +103,9 @@ class Run(TrainerCallback):  # type: ignore[misc]
         self._train(GRPOTrainer, args=config, train_dataset=Dataset.from_list(rows), reward_funcs=verifier)
 
     def state(self) -> dict[str, Tensor]:
-        state = {"history": torch.tensor(list(json.dumps(self.history).encode()), dtype=torch.uint8)}
-        for name, value in self._parameters.items():
-            state[f"weight/{name}"] = value.detach()
-            state |= {f"{key}/{name}": one for key, one in self._optimizer.state.get(value, {}).items()}
-        return state
+        weights = {f"weight/{name}": value.detach() for name, value in self._parameters.items()}
+        history = torch.tensor(list(json.dumps(self.history).encode()), dtype=torch.uint8)
+        return {**weights, **loop.moments_of(self._optimizer, self._parameters), "history": history}
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         torch.manual_seed(self._settings.seed * 1_000_003 + len(self.history))
@@ -153,7 +151,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
         }
 
     def _train(self, kind: Any, **arguments: Any) -> None:
-        rates, done = plain.Settings(learning_rate=1), len(self.history)
+        rates, done = Settings(learning_rate=1), len(self.history)
         schedule = torch.optim.lr_scheduler.LambdaLR(
             self._optimizer, lambda step: rates.rate_at(min(done + step, self.steps - 1), self.steps)
         )
@@ -172,8 +170,5 @@ class Run(TrainerCallback):  # type: ignore[misc]
             self._network.delete_adapter("ref")
 
     def _restore(self) -> None:
-        for name, value in self._parameters.items() if self.saved else ():
-            value.detach().copy_(self.saved[f"weight/{name}"])
-            if f"step/{name}" in self.saved:
-                moments = {key: self.saved[f"{key}/{name}"].to(value.device, copy=True) for key in _MOMENTS}
-                self._optimizer.state[value] = moments
+        if self.saved:
+            loop.load_state(self._optimizer, self._parameters, self.saved)

@@ -3,19 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rowsift._api.base import Base
 from rowsift._artifact import Artifact
 from rowsift._messages import build
-from rowsift._operations import Operations
 from rowsift._places import StrPath
-from rowsift._sources import several
-from rowsift._variant_steps import Names, listed
+from rowsift._sources import Names, listed, several
 from rowsift.v1 import common_pb2
 from rowsift.workflows.bench import _checkpoints, _run
 from rowsift.workflows.bench._steps import BenchSteps
 from rowsift.workflows.bench._task import PAPER_MODEL, Plan
 
 
-class Benchmarks(Operations):
+class Benchmarks(Base):
     def bench(
         self,
         task: str,
@@ -24,7 +23,7 @@ class Benchmarks(Operations):
         scores: Any = None,
         options: Mapping[str, Any] | None = None,
         parameters: str | None = None,
-        scorer: StrPath | Artifact | None = None,
+        score_model: StrPath | Artifact | None = None,
         model: StrPath | Artifact | None = None,
         scale: str = "small",
         setting: Names = None,
@@ -55,6 +54,7 @@ class Benchmarks(Operations):
         to scores. `options` are written as in `{"bm25.index": "pool"}`, and `settings` change the task's training.
         It returns `results`: each setting's, best first, with the paired difference from the best in `versus_best`.
         """
+        recipe = {name: one for name, one in locals().items() if name != "settings"} | settings
         plan = Plan(
             scale=scale,
             model=model,
@@ -75,10 +75,10 @@ class Benchmarks(Operations):
             subsets=subsets,
         )
         field = _run.Field(
-            methods=_names(method), options=options or {}, parameters=parameters, scorer=scorer, scores=scores
+            methods=_names(method), options=options or {}, parameters=parameters, score_model=score_model, scores=scores
         )
         plans = _run.plans(plan, _names(setting), several(temperature))
-        return _run.run(self._bench_steps(columns, batch_tokens, workers, fresh), task, plans, field, output)
+        return _run.run(self._bench_steps(columns, batch_tokens, workers, fresh), task, plans, field, output, recipe)
 
     def bench_export(
         self,

@@ -21,35 +21,35 @@ _MEANINGS = {
 
 
 @dataclass(frozen=True)
-class Aggregation:
+class Columns:
     """A method computes columns, each the mean over some references. They are then reduced to the row's score."""
 
-    name: Aggregate
+    aggregate: Aggregate
     # The positions of each column's references.
-    columns: list[list[int]]
+    members: list[list[int]]
     groups: list[str]
 
     @classmethod
-    def of(cls, name: Aggregate, references: Sequence[Entry]) -> "Aggregation":
-        if name in ("max", "matrix"):
-            return cls(name, [[one.position] for one in references], [])
+    def of(cls, aggregate: Aggregate, references: Sequence[Entry]) -> "Columns":
+        if aggregate in ("max", "matrix"):
+            return cls(aggregate, [[one.position] for one in references], [])
         members: dict[str, list[int]] = {}
         for one in references:
-            members.setdefault(one.group if name == "group" else "", []).append(one.position)
-        return cls(name, list(members.values()) or [[]], list(members) if name == "group" else [])
+            members.setdefault(one.group if aggregate == "group" else "", []).append(one.position)
+        return cls(aggregate, list(members.values()) or [[]], list(members) if aggregate == "group" else [])
 
     @property
     def meaning(self) -> str:
-        return _MEANINGS[self.name]
+        return _MEANINGS[self.aggregate]
 
     @property
-    def keeps_columns(self) -> bool:
-        return self.name in ("group", "matrix")
+    def are_kept(self) -> bool:
+        return self.aggregate in ("group", "matrix")
 
     def live(self, usable: Collection[int]) -> list[int]:
         """The columns that have a usable reference. The others have no scores."""
-        return [number for number, column in enumerate(self.columns) if any(one in usable for one in column)]
+        return [number for number, column in enumerate(self.members) if any(one in usable for one in column)]
 
     def reduce(self, scores: NDArray[np.float64]) -> NDArray[np.float64]:
         """From [rows, live columns]."""
-        return scores.max(1) if self.name in ("max", "group") else scores.mean(1)
+        return scores.max(1) if self.aggregate in ("max", "group") else scores.mean(1)

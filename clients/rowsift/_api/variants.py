@@ -3,21 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rowsift._api.base import Base, Model, Rows
 from rowsift._artifact import Artifact
-from rowsift._bench import Benchmarks
-from rowsift._messages import build
 from rowsift._places import StrPath
-from rowsift._variant_steps import Names, VariantSteps
-from rowsift.v1 import common_pb2
+from rowsift._sources import Names
 from rowsift.workflows import _augment, _export, _sage
 
-# A path, a folder, a hub id, an artifact or its id, a list of dicts, a pandas frame or a `datasets.Dataset`.
-Rows = Any
-# A hub id, a folder with a full model or an adapter, or an artifact or its id.
-Model = StrPath | Artifact
 
-
-class Variants(Benchmarks):
+class Variants(Base):
     def augment(
         self,
         benchmark: Rows,
@@ -53,7 +46,7 @@ class Variants(Benchmarks):
         settings = {"quota": quota, "attempts": attempts, "limit": limit, "threshold": threshold}
         sampling = {"backend": backend, "temperature": temperature, "seed": seed}
         steps = self._steps(columns, batch_tokens, fresh)
-        return _augment.augment(steps, benchmark, types, models, {**settings, **sampling}, output, rejected)
+        return _augment.run(steps, benchmark, types, models, {**settings, **sampling}, output, rejected)
 
     def verify(
         self,
@@ -83,7 +76,7 @@ class Variants(Benchmarks):
         *,
         output: StrPath | None = None,
         labels: Rows = None,
-        recipe: str = "cpu",
+        preset: str = "cpu",
         model: Model | None = None,
         verifier: Model | None = None,
         stages: Names = None,
@@ -101,13 +94,13 @@ class Variants(Benchmarks):
     ) -> dict[str, Any]:
         """Trains a verifier and a generator on accepted variants, and measures them on held-out questions.
 
-        It returns the summary, and writes that and the models into `output`. `options` change the recipe, as in
+        It returns the summary, and writes that and the models into `output`. `options` change the preset, as in
         `{"grpo.samples": 8}`. With `labels`, the verifier learns those instead of synthesised rejects.
         """
         plan = _sage.Plan(
             variants=variants,
             labels=labels,
-            recipe=recipe,
+            preset=preset,
             model=model,
             verifier=verifier,
             stages=stages,
@@ -119,6 +112,7 @@ class Variants(Benchmarks):
             aggregation=aggregation,
             backend=backend,
             precision=precision,
+            columns=columns,
         )
         return _sage.run(self._steps(columns, batch_tokens, fresh), plan, output)
 
@@ -145,24 +139,4 @@ class Variants(Benchmarks):
 
     def variant_types(self) -> list[dict[str, Any]]:
         """The variant types that the server has, each with its `name` and `description`."""
-        return self._steps(None).types()
-
-    def _steps(
-        self,
-        columns: Mapping[str, str] | None,
-        batch_tokens: int | None = None,
-        fresh: bool = False,
-        workers: int | None = None,
-        base_model: Model | None = None,
-        template: StrPath | None = None,
-    ) -> VariantSteps:
-        execution = build(common_pb2.Execution, batch_tokens=batch_tokens, workers=workers)
-        return VariantSteps(
-            self._connection,
-            execution,
-            progress=self._progress,
-            columns=columns,
-            fresh=fresh,
-            base_model=base_model,
-            template=template,
-        )
+        return self._steps().types()

@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from importlib.metadata import version
 from itertools import islice
-from typing import Any, Self
+from typing import Any
 
 from google.protobuf import json_format
 
 from rowsift import _terminal
+from rowsift._api.base import Base
 from rowsift._artifact import Artifact
-from rowsift._connection import Connection
 from rowsift._wire import SERVICES, from_struct
 from rowsift.errors import AccessError, InputError, RowsiftError
 from rowsift.v1 import artifacts_pb2, diagnostics_pb2, jobs_pb2
@@ -19,19 +19,7 @@ from rowsift.v1 import artifacts_pb2, diagnostics_pb2, jobs_pb2
 _MAX_DAYS = 36_000
 
 
-class Operations:
-    def __init__(self, connection: Connection, progress: bool) -> None:
-        self._connection, self._progress = connection, progress
-
-    def close(self) -> None:
-        self._connection.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
+class Operations(Base):
     def jobs(self, *, limit: int | None = None) -> list[dict[str, Any]]:
         """The store's jobs, newest first."""
         pages = self._pages(self._connection.jobs.ListJobs, jobs_pb2.ListJobsRequest)
@@ -77,7 +65,7 @@ class Operations:
         answers = self._connection.collect(self._connection.artifacts.VerifyArtifacts, request)
         return {"checked": len(answers), "problems": {one.id: list(one.problems) for one in answers if one.problems}}
 
-    def keep(self, artifact: str | Artifact, keep: bool = True) -> dict[str, Any]:
+    def keep_artifact(self, artifact: str | Artifact, keep: bool = True) -> dict[str, Any]:
         """Protects an artifact, and all that it was made from, from `prune`. With `keep=False`, ends that."""
         request = artifacts_pb2.KeepArtifactRequest(id=_id(artifact), release=not keep)
         return _listed(self._connection.call(self._connection.artifacts.KeepArtifact, request).artifact)

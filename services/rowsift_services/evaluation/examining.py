@@ -14,13 +14,14 @@ from rowsift_services.modeling.encoding import Encoded, Encoder, Vocabulary
 from rowsift_services.modeling.generation import generate
 from rowsift_services.modeling.model import NOT_NUMBERS, LanguageModel
 from rowsift_services.modeling.settings import Encoding
+from rowsift_services.runtime.progress import counter
 
 _NEW_TOKENS = 512
 # A base model goes on to invent the next question.
 _STOPS = ("\nQuestion:", "\nQ:", "\nUser:")
 
 
-class Judge:
+class Examiner:
     def __init__(self, vocabulary: Vocabulary, encoding: Encoding, prompter: Prompter, new_tokens: int | None) -> None:
         self._vocabulary, self._prompter = vocabulary, prompter
         self._encoder = Encoder(vocabulary, replace(encoding, eos=False), keep_end=True)
@@ -49,13 +50,7 @@ class Judge:
                 item |= {"mode": mode, "shots": shots, "lost": encoded[0].lost, "cut": any(one.cut for one in encoded)}
             except Unusable as error:
                 item["skipped"] = str(error)
-        total, done = len(written) + sum(len(candidates) for *_, candidates in scored), 0
-
-        def advance(count: int) -> None:
-            nonlocal done
-            done += count
-            progress(done / total)
-
+        advance = counter(len(written) + sum(len(candidates) for *_, candidates in scored), progress)
         results = iter(model.log_probabilities([one for *_, candidates in scored for one in candidates], advance))
         for item, row, candidates in scored:
             found = [next(results) for _ in candidates]

@@ -1,4 +1,4 @@
-"""Sees that every shard of a pass gets its record: in this thread, in local processes, or in a Kubernetes Job."""
+"""Sees that every shard of a stage gets its record: in this thread, in local processes, or in a Kubernetes Job."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -26,7 +26,7 @@ class Crew(Protocol):
         """Ends the workers."""
 
 
-class Pass:
+class StageRun:
     def __init__(self, task: Task[Any], stage: int, progress: Progress) -> None:
         self._task, self._stage, self._progress = task, stage, progress
         self._name, self._sizes = task.stages[stage].name, task.stages[stage].sizes
@@ -75,7 +75,7 @@ class Pass:
                 raise last.cause or UnavailableError("The job's workers keep stopping. See the server's log.")
 
     def _watch(self, launch: Launch, crew: Crew, earlier_note: str) -> Sighting:
-        """Until the pass is done, or every worker has ended."""
+        """Until the stage is done, or every worker has ended."""
         while True:
             # The workers are looked at first, so that nothing which they stored before they ended is missed.
             seen = crew.poll()

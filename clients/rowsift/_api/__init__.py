@@ -1,0 +1,1 @@
+"""The methods of `rowsift.Client`, a file for each family of commands."""

@@ -1,0 +1,50 @@
+"""What all of the client's methods share."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from rowsift._artifact import Artifact
+from rowsift._connection import Connection
+from rowsift._messages import build
+from rowsift._places import StrPath
+from rowsift._steps import Steps
+from rowsift.v1 import common_pb2
+
+# A path, a folder, a hub id, an artifact or its id, a list of dicts, a pandas frame or a `datasets.Dataset`.
+Rows = Any
+# A hub id, a folder with a full model or an adapter, or an artifact or its id.
+Model = StrPath | Artifact
+
+
+class Base:
+    def __init__(self, connection: Connection, progress: bool) -> None:
+        self._connection, self._progress = connection, progress
+
+    def close(self) -> None:
+        """Ends the connection, and the local services if it started them."""
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _steps(
+        self,
+        columns: Mapping[str, str] | None = None,
+        batch_tokens: int | None = None,
+        fresh: bool = False,
+        workers: int | None = None,
+        base_model: Model | None = None,
+        template: StrPath | None = None,
+    ) -> Steps:
+        return Steps(
+            self._connection,
+            build(common_pb2.Execution, batch_tokens=batch_tokens, workers=workers),
+            progress=self._progress,
+            columns=columns,
+            fresh=fresh,
+            base_model=base_model,
+            template=template,
+        )

@@ -1,0 +1,28 @@
+"""Sheets that people fill in with a spreadsheet program."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+
+TRUTHS = dict.fromkeys(("yes", "y", "true", "1", "1.0", "是"), True) | dict.fromkeys(
+    ("no", "n", "false", "0", "0.0", "否"), False
+)
+# Excel holds no more in a cell.
+_LONGEST = 32_000
+
+
+def csv_text(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+    """Only the last column is written as it is, since that is what says which row a line is about."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(header)
+    writer.writerows([*(_as_text(one) if isinstance(one, str) else one for one in cells), key] for *cells, key in lines)
+    # Excel takes a file without the mark for another encoding.
+    return f"\ufeff{text.getvalue()}"
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a formula, and would turn an order such as 2-3-1 into a date."""
+    cell = cell if len(cell) <= _LONGEST else f"{cell[:_LONGEST]} [...]"
+    return f"'{cell}" if re.match(r"\s*[-+=@]|[\d\W]+$", cell) else cell

@@ -1,0 +1,54 @@
+"""The folder that `curate`, `harden` or `clean` writes."""
+
+import filecmp
+import shutil
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from rowsift import _outputs
+from rowsift._artifact import Artifact
+from rowsift._places import StrPath
+from rowsift._sources import several
+from rowsift._steps import Steps
+from rowsift.workflows import _evaluation, _recipes
+from rowsift.workflows._plans import Plan
+
+
+class Folder:
+    """Made before any work, to find what is wrong with the place. With no `output`, nothing is written."""
+
+    def __init__(self, output: StrPath | None, names: str | Sequence[str], plan: Plan, *inputs: Any) -> None:
+        files = _evaluation.files([plan.pool, plan.examples, plan.template, *several(plan.benchmark), *inputs])
+        written = (*several(names), "summary.json", "report.html", _recipes.FILE)
+        self._path = None if output is None else _outputs.check_folder(output, written, files)
+
+    def write(
+        self, steps: Steps, found: Mapping[str, Any], settings: Mapping[str, Any], files: Mapping[str, Artifact | str]
+    ) -> dict[str, Any]:
+        """Returns the summary."""
+        from rowsift.reports import _trial as report
+
+        summary = {"format_version": 1, "rowsift": version("rowsift"), **found, "notices": steps.notices}
+        if self._path is None:
+            return summary
+        recipe = _recipes.text(steps, summary["workflow"], settings, self._path)
+        with _outputs.staged(self._path, self._path) as stage:
+            for name, content in {**files, _recipes.FILE: recipe}.items():
+                _outputs.put(stage / name, content) if isinstance(content, str) else content.save(stage / name)
+                if _may_hold_work(old := self._path / name) and not filecmp.cmp(old, stage / name, shallow=False):
+                    aside = next(one for n in count(1) if not (one := old.with_suffix(f".{n}{old.suffix}")).exists())
+                    shutil.copyfile(old, stage / aside.name)
+                    steps.notice(f"The earlier {name} differs from the new one, and is kept as {aside.name}.")
+            _outputs.put(stage / "summary.json", _outputs.as_json(summary))
+            _outputs.put(stage / "report.html", report.render(summary))
+        return summary
+
+
+def _may_hold_work(path: Path) -> bool:
+    """People review the first two, and write recipes of their own."""
+    if not path.exists():
+        return False
+    return path.name in ("review.csv", "variants.jsonl") or (path.name == _recipes.FILE and not _recipes.is_saved(path))

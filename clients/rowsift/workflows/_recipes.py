@@ -1,0 +1,186 @@
+"""A workflow's settings as a YAML file, and that file as a call again."""
+
+import inspect
+import io
+import os
+import re
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from rowsift import _terminal
+from rowsift._artifact import Artifact
+from rowsift._messages import TEMPLATES
+from rowsift._places import StrPath, expanded
+from rowsift._sources import as_path, is_list
+from rowsift._steps import Steps
+from rowsift._wire import file_digest
+from rowsift.errors import InputError, NotFoundError
+
+FILE = "recipe.yaml"
+_FORMAT_VERSION, _OUTPUT = 1, "rowsift-run"
+# Each with the client's method.
+_WORKFLOWS = {"curate": "curate", "harden": "harden", "clean": "clean", "bench": "bench", "sage train": "sage_train"}
+_KEYS = ("format_version", "rowsift", "workflow", "settings", "files")
+# They say where and how a run goes, and not what it finds.
+_UNSAVED = ("self", "output", "batch_tokens", "workers", "fresh", "dry_run")
+_ROWS = ("pool", "reference", "benchmark", "probes", "variants", "examples", "labels", "review", "scores", "data")
+_MODELS = ("model", "score_model", "base_model", "variant_model", "verifier")
+_CODE = ("method", "grader")
+# A path may have a mode or a name before it, or a class after it.
+_FRAMED = re.compile(r"((?:likelihood|letter|generation|loss):|[^/=]+=)?(.+?)((?<=\.py):\w+)?", re.DOTALL)
+
+
+def text(steps: Steps, workflow: str, settings: Mapping[str, Any], folder: Path) -> str:
+    """For a file in `folder`. Paths are relative to it, and what came from the hub is pinned to its commit."""
+    from ruamel.yaml import YAML
+
+    def relative(path: Path) -> str:
+        found = os.path.relpath(path.parent.resolve() / path.name, folder.resolve())
+        return found if found.startswith("../") else f"./{found}"
+
+    def saved(name: str, source: Any) -> Any:
+        if isinstance(source, Artifact):
+            return source.id
+        if not isinstance(source, str | os.PathLike):
+            return steps.pinned(source)
+        before, place, after = _parts(name, os.fspath(source), as_path)
+        return f"{before}{relative(expanded(place)) if _is_path(name, place, as_path) else steps.pinned(place)}{after}"
+
+    kept = {name: one for name, one in settings.items() if name not in _UNSAVED and one is not None}
+    recipe = {
+        "format_version": _FORMAT_VERSION,
+        "rowsift": version("rowsift"),
+        "workflow": workflow,
+        "settings": _plain(_with_sources(kept, saved)),
+        "files": {relative(path): digest for path, digest in steps.digests.items() if path.exists()},
+    }
+    yaml, stream = YAML(), io.StringIO()
+    yaml.width = 4096
+    yaml.dump(recipe, stream)
+    return stream.getvalue()
+
+
+def is_saved(path: Path) -> bool:
+    """Whether a recipe is as Rowsift writes them, with no comments of a user's."""
+    return bool(re.fullmatch(rb"format_version: \d+\nrowsift: [^#]*", path.read_bytes()))
+
+
+def run(client: Any, source: StrPath, changes: Mapping[str, Any]) -> dict[str, Any]:
+    path = expanded(source)
+    path = path / FILE if path.is_dir() else path
+    recipe = _read(path)
+
+    def beside(place: object) -> Path | None:
+        """What is clearly a path is one even if it is missing, so that no file of the current folder stands in."""
+        found = path.parent / expanded(str(place))
+        return found if str(place).startswith(("./", "../")) or as_path(found) or as_path(place) else None
+
+    def found(name: str, given: Any) -> Any:
+        if not isinstance(given, str):
+            return given
+        before, place, after = _parts(name, given, beside)
+        return f"{before}{beside(place) if _is_path(name, place, beside) else place}{after}"
+
+    method = getattr(client, _WORKFLOWS[recipe["workflow"]])
+    given = {str(name).replace("-", "_"): one for name, one in recipe["settings"].items() if one is not None}
+    settings = _with_sources(given, found)
+    settings["output"] = path.parent / expanded(str(given["output"])) if "output" in given else _OUTPUT
+    settings = _checked(method, settings | dict(changes), path)
+    if (own := as_path(expanded(settings["output"]) / FILE)) and own.samefile(path):
+        raise InputError(f"{path} is also an input, and would be overwritten. Write somewhere else, with -o.")
+    for name, digest in recipe.get("files", {}).items():
+        if (file := path.parent / name).is_file() and file_digest(file) != digest:
+            _terminal.log.warning(f"{name} has changed since the recipe was saved, so the result may differ.")
+    return {"workflow": recipe["workflow"], **method(**settings), "output": os.fspath(settings["output"])}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """As YAML 1.2, in which 1e-3 is a number, and a key that stands twice is a mistake."""
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
+
+    try:
+        recipe = YAML(typ="safe", pure=True).load(path.read_bytes())
+    except OSError as error:
+        kind = NotFoundError if isinstance(error, FileNotFoundError) else InputError
+        raise kind(f"Cannot read the recipe {path}: {error.strerror}. Check the path.") from None
+    except (YAMLError, ValueError, RecursionError) as error:
+        line = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        raise InputError(f"{path} is not valid YAML{line}: {cause}. Mend it, and save it as UTF-8.") from None
+    if not (isinstance(recipe, dict) and isinstance(recipe.get("settings"), dict)):
+        raise InputError(f"{path} is not a recipe. Give one with `workflow` and `settings`, such as a saved {FILE}.")
+    if recipe.get("format_version", _FORMAT_VERSION) != _FORMAT_VERSION:
+        raise InputError(f"{path} has a format_version that this Rowsift does not know. Upgrade it.")
+    if strays := [key for key in recipe if key not in _KEYS]:
+        raise InputError(f"{path} has {strays[0]!r} at its top. Indent it under `settings`, or remove it.")
+    if str(recipe.get("workflow")) not in _WORKFLOWS:
+        raise InputError(f"{path} names no workflow that can be run. Choose from {', '.join(_WORKFLOWS)}.")
+    if not isinstance(files := recipe.get("files", {}), dict) or not all(isinstance(one, str) for one in files):
+        raise InputError(f"In {path}, `files` is not a digest for each path. Remove it.")
+    return recipe
+
+
+def _checked(method: Callable[..., Any], settings: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Each setting as the type that the method declares. Those that it leaves to its **settings, it checks itself."""
+    from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+    parameters = inspect.signature(method).parameters
+    is_open = any(one.kind == one.VAR_KEYWORD for one in parameters.values())
+    for name, one in parameters.items():
+        if name in settings and one.kind != one.VAR_KEYWORD:
+            adapter = TypeAdapter[Any](one.annotation, config=ConfigDict(arbitrary_types_allowed=True))
+            try:
+                settings[name] = adapter.validate_python(settings[name])
+            except ValidationError as error:
+                rule = error.errors()[0]["msg"].replace("Input should", "it should")
+                raise InputError(f"In {path}, {name} cannot be {settings[name]!r}: {rule}.") from None
+        elif one.default is one.empty and one.kind != one.VAR_KEYWORD:
+            raise InputError(f"{path} has no {name}. Add it under `settings`.")
+    if not is_open and (unknown := sorted(settings.keys() - parameters.keys())):
+        raise InputError(f"The workflow of {path} has no setting {unknown[0]!r}. Leave it out.")
+    return settings
+
+
+def _with_sources(settings: Mapping[str, Any], change: Callable[[str, Any], Any]) -> dict[str, Any]:
+    """Changes each value that may name a file, wherever it stands."""
+
+    def each(name: str, given: Any) -> Any:
+        if name == "compare" and isinstance(given, Mapping):
+            return _with_sources(given, change)
+        if name == "options" and isinstance(given, Mapping):
+            # With several methods, a key starts with its method.
+            keys = (re.sub(r".+\.py:\w+(?=\.)", lambda found: change("method", found[0]), str(key)) for key in given)
+            return dict(zip(keys, given.values(), strict=True))
+        if name not in (*_ROWS, *_MODELS, *_CODE, "template"):
+            return given
+        if name == "scores" and isinstance(given, Mapping):
+            return {key: change(name, one) for key, one in given.items()}
+        return [change(name, one) for one in given] if is_list(given) else change(name, given)
+
+    return {name: each(name, one) for name, one in settings.items()}
+
+
+def _parts(name: str, given: str, find: Callable[[object], Path | None]) -> tuple[str, str, str]:
+    """What stands before a source, the source, and what stands after it."""
+    framed = _FRAMED.fullmatch(given)
+    if not framed or name == "template" or (name not in _CODE and find(given)):
+        return "", given, ""
+    return framed[1] or "", framed[2], framed[3] or ""
+
+
+def _is_path(name: str, place: str, find: Callable[[object], Path | None]) -> bool:
+    """A built-in name wins over a file that happens to be called the same."""
+    is_name = not place.endswith(".py") if name in _CODE else name == "template" and place in TEMPLATES
+    return not is_name and bool(find(place))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(one) for key, one in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(one) for one in value]
+    # NumPy's numbers.
+    return value.item() if hasattr(value, "item") else value

@@ -1,0 +1,55 @@
+"""The sheet on which people check the rows that `clean` drops, and their decisions read back."""
+
+from collections import Counter
+from typing import Any
+
+from rowsift import _sheets
+from rowsift._artifact import Artifact
+from rowsift._steps import Steps
+from rowsift.errors import InputError
+from rowsift.workflows import _findings
+
+SHEET = "review.csv"
+# The rows just below the line show whether it is drawn too high.
+_MOST_KEPT = 200
+
+
+def sheet(steps: Steps, pool: Artifact, scores: Artifact, dropped: int) -> str:
+    """Copies of a row share one line, and so one decision."""
+    ranked = _findings.ranked(pool, scores)
+    top = ranked[: dropped + min(dropped, _MOST_KEPT)].to_pylist()
+    hashes = ranked["row_hash"].to_pylist()
+    gone, copies = set(hashes[:dropped]), Counter(hashes)
+    if staying := sum(copies[one] for one in gone) - dropped:
+        steps.notice(f"{staying:,} copies of dropped rows stay. Raise --drop, or apply {SHEET} with --review.")
+    with steps.quiet():
+        rows = steps.select(pool=pool, scores=scores, keep=len(top))._columns("row_hash", "record", "size")
+    records, lines = {one["row_hash"]: one for one in rows.to_pylist()}, dict[str, tuple[Any, ...]]()
+    for one in top:
+        name, text = one["row_hash"], one["text"] or "(token ids)"
+        whole = records[name]["record"] if records[name]["size"] > len(text) else ""
+        cells = (one["row"], copies[name], one["score"], one["place"], text, whole)
+        lines.setdefault(name, ("yes" if name in gone else "no", *cells, "", f"#{name}"))
+    header = ("drop", "row", "copies", "score", "place", "text", "whole_record", "notes", "row_hash")
+    return _sheets.csv_text(header, lines.values())
+
+
+def cleaned(steps: Steps, pool: Artifact, source: Any) -> Artifact:
+    """The pool without the rows that a sheet marks. They are known by their hash, so the sheet may have been sorted."""
+    rows, decisions = steps.dataset(source, "review sheet", as_is=True), dict[str, tuple[bool, str]]()
+    for record, place in zip(rows.records(), rows._columns("place")[0].to_pylist(), strict=True):
+        name, answer = (_cell(record, column, place) for column in ("row_hash", "drop"))
+        if (drop := _sheets.TRUTHS.get(answer)) is None:
+            raise InputError(f"At {place}, drop is {answer[:40]!r}. Write yes or no.")
+        if (first := decisions.setdefault(name.removeprefix("#"), (drop, place)))[0] != drop:
+            raise InputError(f"{place} is about the same row as {first[1]}, and has the other decision. Remove one.")
+    if not (gone := [name for name, (drop, _) in decisions.items() if drop]):
+        raise InputError("The review sheet drops no row, so the pool stays as it is. Write yes under drop for some.")
+    return steps.filter(pool, gone, drop=True)
+
+
+def _cell(record: dict[str, Any], column: str, place: str) -> str:
+    found = [one for name, one in record.items() if name.strip().lower() == column]
+    if len(found) != 1:
+        raise InputError(f"{place} has {len(found)} columns called {column}. Give {SHEET} from `clean`, with one.")
+    return "" if found[0] is None else str(found[0]).strip().lower()

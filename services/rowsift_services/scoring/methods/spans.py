@@ -1,0 +1,120 @@
+"""Looks for a habit in a few tokens of a row, where a mean over the whole row would drown it in the topic."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowsift_services.plugins import Arrays, InputError, Method, Pass, Shard
+from rowsift_services.scoring.methods import _projections, _tensors
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_SAMPLE, _FIT, _MEANS, _SPANS = "Reading a sample", "Whitening", "Reading references", "Finding what they share"
+_WIDTH = 768
+# Times a layer's mean eigenvalue. A sample has many more tokens than rows, so this is less than fusion's.
+_DAMPING = 0.3
+_TINY = 1e-10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spans(Method):
+    """The row's few tokens that are most like what the references share, by whitened hidden states."""
+
+    needs_gradients = False
+    aggregates = ("mean", "max", "group", "matrix")
+    meaning = "A cosine of hidden states at the row's best span, from -1 to 1: higher means more like a reference."
+
+    # Target tokens in a span.
+    length: int = 6
+    # The rows that stand for the pool.
+    sample_rows: int = 256
+
+    def __post_init__(self) -> None:
+        if min(self.length, self.sample_rows) < 1:
+            raise InputError("spans needs a length and sample_rows from 1 up.")
+
+    def passes(self) -> list[Pass]:
+        return [
+            Pass(_SAMPLE, _moments, sample=self.sample_rows),
+            Pass(_FIT, _whiteners, over="results"),
+            Pass(_MEANS, _means, over="references"),
+            Pass(_SPANS, self._shared, over="references"),
+            Pass("Scoring rows", self._score),
+        ]
+
+    def _shared(self, shard: Shard) -> Arrays:
+        """Each reference is narrowed to its span most like the others of its column, which leaves its topic out."""
+        means, weights = shard.results[_MEANS]["directions"], shard.weights
+        directions = np.zeros_like(means)
+        for index, tokens in _whitened(shard):
+            column = weights[:, index].argmax()
+            weight, own = weights[column, index], _direction(tokens)
+            if weight < 1:
+                spans = self._spans(tokens @ tokens.new_tensor(means[column] - weight * own))
+                own = _direction(tokens[int(spans.argmax()) :][: self.length])
+            directions[column] += weight * own
+        return {"directions": directions}
+
+    def _score(self, shard: Shard) -> NDArray[np.float64]:
+        directions = _tensors.on_device(shard.results[_SPANS], shard)["directions"].T.float()
+        scores = np.zeros((len(shard.positions), directions.shape[1]))
+        for index, tokens in _whitened(shard):
+            scores[index] = self._spans(tokens @ directions).amax(0).cpu().numpy()
+        return scores
+
+    def _spans(self, values: "Tensor") -> "Tensor":
+        """The mean over each run of tokens. A shorter row is one span."""
+        return values.unfold(0, min(self.length, len(values)), 1).mean(-1)
+
+
+def _moments(shard: Shard) -> Arrays:
+    totals: dict[str, Tensor] = {}
+    for _, states in _states(shard):
+        _tensors.add(totals, "tokens", states.new_tensor([states.shape[1]]).double())
+        _tensors.add(totals, "sums", states.sum(1).double())
+        _tensors.add(totals, "products", (states.mT @ states).double())
+    return _tensors.stored(totals, shard)
+
+
+def _whiteners(shard: Shard) -> Arrays:
+    sample = shard.results[_SAMPLE]
+    means = sample["sums"][:, None] / sample["tokens"]
+    covariances = sample["products"] / sample["tokens"] - means.mT * means
+    width = means.shape[-1]
+    damping = _DAMPING * np.linalg.trace(covariances).clip(0) / width + 1e-6
+    whiteners = np.linalg.inv(np.linalg.cholesky(covariances + damping[:, None, None] * np.eye(width))).mT
+    return {"means": means.astype(np.float32), "whiteners": whiteners.astype(np.float32)}
+
+
+def _means(shard: Shard) -> Arrays:
+    found = {index: _direction(tokens) for index, tokens in _whitened(shard)}
+    return {"directions": shard.weights @ np.stack([found[index] for index in sorted(found)])}
+
+
+def _states(shard: Shard) -> Iterator[tuple[int, "Tensor"]]:
+    """[layers, target tokens, width], each of length 1."""
+    import torch
+
+    basis = _projections.bases(shard, 0)
+    for index, layers in shard.token_states():
+        chosen = [layers[number].float() for number in _projections.some_layers(len(layers))]
+        yield index, _unit(torch.stack([one @ basis("spans", one.shape[1], _WIDTH) for one in chosen]))
+
+
+def _whitened(shard: Shard) -> Iterator[tuple[int, "Tensor"]]:
+    """[target tokens, the layers side by side], each of length 1."""
+    fitted = _tensors.on_device(shard.results[_FIT], shard)
+    for index, states in _states(shard):
+        yield index, _unit(_unit((states - fitted["means"]) @ fitted["whiteners"]).transpose(0, 1).flatten(1))
+
+
+def _direction(tokens: "Tensor") -> NDArray[np.float64]:
+    return _unit(tokens.mean(0)).double().cpu().numpy()
+
+
+def _unit(vectors: "Tensor") -> "Tensor":
+    return vectors / vectors.norm(dim=-1, keepdim=True).clamp(min=_TINY)

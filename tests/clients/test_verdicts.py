@@ -1,0 +1,20 @@
+import pytest
+
+from rowsift.workflows import _verdicts
+
+UNCLEAR = "no detectable difference"
+
+
+@pytest.mark.parametrize(
+    ("cleaned", "untrained", "is_doubted"),
+    [(UNCLEAR, UNCLEAR, True), (UNCLEAR, "worse", True), (UNCLEAR, "better", False), ("better", UNCLEAR, False)],
+)
+def test_training_is_doubted_only_if_nothing_shows_that_it_teaches_the_behaviour(cleaned, untrained, is_doubted):
+    figures = {"value": 4.0, "low": 3.5, "high": 4.5, "unparsed": None}
+    arms = [
+        figures | {"role": role, "versus_random": verdict and {"verdict": verdict}}
+        for role, verdict in [("chosen", cleaned), ("untrained", untrained), ("random", None), ("random", None)]
+    ]
+    test = {"verdict": cleaned, "metric": "loss", "arms": arms}
+    notices = _verdicts.cautions_of_cleaning([test], by_references=False)
+    assert ["may not teach it" in one for one in notices] == [True] * is_doubted
