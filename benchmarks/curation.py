@@ -1,18 +1,16 @@
 """Runs `rowsift curate` on real data: does it find the rows that teach LAMBADA, and say when there are none?"""
 
 import argparse
-import json
 import random
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from benchmarks import data
+from benchmarks.data import Rows
 
-Rows = list[dict[str, Any]]
 # Named, since `auto` may change and the documented figures are this method's.
 _METHOD = ("--method", "rep-sim")
 
@@ -22,35 +20,25 @@ def mixed_pool() -> Rows:
     pages = [words for row in data.read("web/c4_sample.jsonl") if len(words := row["text"].split()) > 60]
     lookalikes = [{"context": " ".join(words[:60]), "continuation": words[60]} for words in pages[:300]]
     return [
-        *_from("lambada", data.lambada()[16:166]),
-        *_from("c4", lookalikes),
-        *_from("dolly", data.short_instructions("chat/dolly_3k.json", 450)),
-        *_from("alpaca", data.short_instructions("chat/alpaca_random_9k.json", 600)),
+        *data.marked("lambada", data.lambada()[16:166]),
+        *data.marked("c4", lookalikes),
+        *data.marked("dolly", data.short_instructions("chat/dolly_3k.json", 450)),
+        *data.marked("alpaca", data.short_instructions("chat/alpaca_random_9k.json", 600)),
     ]
 
 
 def unrelated_pool() -> Rows:
     return [
-        *_from("dolly", data.short_instructions("chat/dolly_3k.json", 450)),
-        *_from("alpaca", data.short_instructions("chat/alpaca_random_9k.json", 1050)),
+        *data.marked("dolly", data.short_instructions("chat/dolly_3k.json", 450)),
+        *data.marked("alpaca", data.short_instructions("chat/alpaca_random_9k.json", 1050)),
     ]
-
-
-def _from(source: str, rows: Rows) -> Rows:
-    return [{**row, "source": source} for row in rows]
-
-
-def write(folder: Path, files: dict[str, Rows]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, rows in files.items():
-        (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
 
 
 def prepare(folder: Path, pool: Rows) -> list[str]:
     """Writes the files, and returns the arguments that curate them."""
     random.Random(0).shuffle(pool)
     passages = data.lambada()
-    write(folder, {"pool": pool, "references": passages[:16], "lambada": passages[700:1500]})
+    data.write(folder, {"pool": pool, "references": passages[:16], "lambada": passages[700:1500]})
     command = "curate pool.jsonl --reference references.jsonl --benchmark lambada.jsonl --keep 150 -o curated"
     return [*command.split(), "--model", data.MODEL]
 
@@ -71,7 +59,7 @@ def main() -> None:
             cwd=folder,
             check=True,
         )
-    chosen = [json.loads(line)["source"] for line in (folder / "curated/selected.jsonl").read_text().splitlines()]
+    chosen = data.sources(folder / "curated/selected.jsonl")
     print("Chosen:", ", ".join(f"{chosen.count(source)} {source}" for source in sorted(set(chosen))))
     print(f"Took {(time.monotonic() - started) / 60:.1f} minutes.")
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+Rows = list[dict[str, Any]]
 MODEL = "EleutherAI/pythia-70m"
 # HellaSwag-Pro's originals, and the folder of their variants.
 HELLASWAG_PRO = {
@@ -31,6 +32,22 @@ def path(name: str) -> Path:
 def read(name: str) -> list[dict[str, Any]]:
     with path(name).open(encoding="utf-8") as file:
         return json.load(file) if name.endswith(".json") else [json.loads(line) for line in file if line.strip()]
+
+
+def write(folder: Path, files: dict[str, Rows]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, rows in files.items():
+        (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+
+
+def marked(source: str, rows: Rows) -> Rows:
+    return [{**row, "source": source} for row in rows]
+
+
+def sources(selected: Path) -> list[str]:
+    """Of the rows that a workflow chose from a marked pool."""
+    with selected.open(encoding="utf-8") as file:
+        return [json.loads(line)["source"] for line in file]
 
 
 def lambada() -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ def chat(folder: Path) -> list[str]:
     """A small model scores, a larger one trains, and there are two benchmarks."""
     rows = data.short_instructions("chat/dolly_3k.json", 716)
     questions = data.read("benchmarks/arc_easy/validation.jsonl")[:100]
-    curation.write(folder, {"pool": rows[:600], "references": rows[600:616], "held-out": rows[616:], "arc": questions})
+    data.write(folder, {"pool": rows[:600], "references": rows[600:616], "held-out": rows[616:], "arc": questions})
     return (
         "curate pool.jsonl --reference references.jsonl --benchmark loss:held-out.jsonl --benchmark arc.jsonl "
         f"--method grad-sim --score-model {data.MODEL} --model HuggingFaceTB/SmolLM2-135M --dedupe -o curated"

@@ -29,7 +29,7 @@ _FILES = {
     "critical": "critical_thinking",
 }
 _FIELDS = ("context", "choices", "label")
-# As many as the cpu recipe's generator learns from. Whole items are longer, so they hold about twice its tokens.
+# As many as the cpu preset's generator learns from. Whole items are longer, so they hold about twice its tokens.
 _TRAINING_ROWS = 1200
 _SEED, _TEMPERATURE, _LIMIT = 0, 0.7, 320
 
