@@ -1,0 +1,219 @@
+"""Whatever the manual tells a reader to type or to click exists. Nothing is run."""
+
+import ast
+import importlib.util
+import inspect
+import pkgutil
+import re
+from contextlib import suppress
+from functools import cache
+from urllib.parse import unquote, urlsplit
+
+import pytest
+import typer
+
+import rowsift
+import rowsift.cli
+from tests.docs.pages import Page, commands, every_page
+from tests.support import ROOT
+
+FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
+
+
+@cache
+def application():
+    for module in pkgutil.iter_modules(rowsift.cli.__path__, "rowsift.cli."):
+        importlib.import_module(module.name)
+    return typer.main.get_command(importlib.import_module("rowsift.cli._app").app)
+
+
+def family(command):
+    yield command
+    for one in getattr(command, "commands", {}).values():
+        yield from family(one)
+
+
+def flags_of(*some):
+    return {"--help"} | {name for command in some for one in command.params for name in one.opts + one.secondary_opts}
+
+
+def sources(*patterns):
+    paths = (path for pattern in patterns for path in ROOT.glob(pattern))
+    return "\n".join(path.read_text(errors="replace") for path in paths if path.is_file())
+
+
+def parse(arguments):
+    """As the command line does, short of running the command."""
+    command, context, name = application(), None, "rowsift"
+    # --help and --version end the parsing.
+    with suppress(typer.Exit):
+        while True:
+            context = command.make_context(name, list(arguments), parent=context)
+            if not hasattr(command, "commands"):
+                return
+            rest, _ = command.make_parser(context).parse_args(list(arguments))[1:]
+            name, command, arguments = command.resolve_command(context, rest)
+
+
+def bad_commands(page):
+    for program, *arguments in page.commands():
+        if program == "rowsift":
+            try:
+                parse(arguments)
+            except Exception as error:
+                yield f"rowsift {' '.join(arguments)}: {getattr(error, 'format_message', error.__str__)()}"
+        elif program == "python" and arguments[:1] == ["-m"] and not importlib.util.find_spec(arguments[1]):
+            yield f"there is no module {arguments[1]}"
+
+
+def bad_targets(page):
+    targets = re.findall(r"^([\w-]+):(?!=)", sources("Makefile"), re.MULTILINE)
+    named = [span.split() for span in page.spans() if re.match(r"(\w+=\S+ )*make ", span)]
+    for words in [*(words for words in page.commands() if words[0] == "make"), *named]:
+        for word in words[words.index("make") + 1 :]:
+            if re.fullmatch(r"[a-z][\w-]*", word) and word not in targets:
+                yield f"make has no target {word}"
+
+
+@cache
+def known_flags():
+    """Rowsift's, and those that its scripts or the manual's commands give to other programs."""
+    others = [word for page in every_page() for words in page.commands() if words[0] != "rowsift" for word in words]
+    scripts = sources("Makefile", "scripts/*", "benchmarks/*.py", "tools/**/*.py", "deploy/**/*")
+    return flags_of(*family(application())) | set(FLAG.findall(" ".join([*others, scripts])))
+
+
+def bad_flags(page):
+    for span in page.spans():
+        known, words = known_flags(), span.split()
+        if words[:1] == ["rowsift"]:
+            command = application()
+            for word in words[1:]:
+                if not (hasattr(command, "commands") and re.fullmatch(r"[a-z][a-z-]*", word)):
+                    break
+                if not (command := command.commands.get(word)):
+                    yield f"`{span}`: there is no command {word}"
+            known = flags_of(*family(command)) if command else known
+        yield from (f"`{span}`: there is no flag {flag}" for flag in FLAG.findall(span) if flag not in known)
+
+
+def bad_python(page):
+    for block in page.blocks("python"):
+        try:
+            tree = ast.parse(block.code)
+            compile(tree, "block", "exec")
+            check_calls(tree)
+        except (SyntaxError, ImportError, AttributeError, TypeError) as error:
+            yield f"the block at line {block.line}: {error}"
+
+
+def check_calls(tree):
+    """`client` is a Client, and so is whatever `connect` returns. Names that are given an Artifact are followed too."""
+    owners = {"rowsift": rowsift, "client": rowsift.Client}
+
+    def owner(node):
+        if isinstance(node, ast.Call) and (function := called(node)):
+            kind = inspect.signature(function).return_annotation
+            return next((one for one in (rowsift.Client, rowsift.Artifact) if kind in (one, one.__name__)), None)
+        return owners.get(node.id) if isinstance(node, ast.Name) else None
+
+    def called(node):
+        found = isinstance(node.func, ast.Attribute) and owner(node.func.value)
+        return found and getattr(found, node.func.attr)
+
+    for node in ast.walk(tree):
+        match node:
+            case ast.ImportFrom(module=str(module)) if module.startswith("rowsift"):
+                exec(compile(ast.Module([node], []), "block", "exec"), {})
+            case ast.Assign([ast.Name(name)], value) | ast.withitem(value, ast.Name(name)) if owner(value):
+                owners[name] = owner(value)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and (function := called(node)):
+            bind(function, node, is_method=owner(node.func.value) is not rowsift)
+
+
+def bind(function, call, is_method):
+    signature, named = inspect.signature(function), {one.arg: None for one in call.keywords if one.arg}
+    given = [one for one in call.args if not isinstance(one, ast.Starred)]
+    whole = len(given) + len(named) == len(call.args) + len(call.keywords)
+    # What a method takes as **settings are its command's flags.
+    command = application().commands.get(function.__name__.partition("_")[0])
+    settings = {one.name for member in family(command or application()) for one in member.params}
+    try:
+        (signature.bind if whole else signature.bind_partial)(*[None] * is_method, *given, **named)
+        if unknown := named.keys() - signature.parameters.keys() - settings:
+            raise TypeError(f"there is no setting {min(unknown)!r}")
+    except TypeError as error:
+        raise TypeError(f"{function.__name__}: {error}") from None
+
+
+def bad_links(page):
+    for link in map(urlsplit, page.links()):
+        path = (page.path.parent / unquote(link.path)).resolve() if link.path else page.path
+        if link.scheme:
+            continue
+        if not path.exists():
+            yield f"there is no {link.path}"
+        elif link.fragment and path.suffix == ".md" and unquote(link.fragment) not in Page(path).anchors():
+            yield f"{path.name} has no heading #{link.fragment}"
+
+
+def faults(page):
+    return [one for check in (bad_commands, bad_targets, bad_flags, bad_python) for one in check(page)]
+
+
+@pytest.mark.parametrize("page", every_page(), ids=str)
+def test_what_a_page_says_to_type_exists(page):
+    assert faults(page) == []
+
+
+@pytest.mark.parametrize("page", every_page(), ids=str)
+def test_its_links_lead_somewhere(page):
+    assert list(bad_links(page)) == []
+
+
+def test_commands_are_found_as_a_shell_finds_them():
+    script = """
+        export A=$(rowsift jobs --json | head -1)    # it's a comment
+        B=1 rowsift eval 'a #b' \\
+            --system "two\nlines" > out 2>&1 && make test &
+        cat > file <<'END'
+        rowsift isn't run
+        END
+        for one in a b; do .venv/bin/rowsift doctor; done
+    """
+    assert [words for words in commands(script) if words[0] in ("rowsift", "make")] == [
+        ["rowsift", "jobs", "--json"],
+        ["rowsift", "eval", "a #b", "--system", "two\nlines"],
+        ["make", "test"],
+        ["rowsift", "doctor"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ("```sh\nrowsift scor pool\n```", "No such command"),
+        ("```sh\nrowsift bench fact\n```", "No such command"),
+        ("```sh\nrowsift --store a score pool -o b --top 3\n```", "No such option: --top"),
+        ("```sh\nrowsift train rows -o tuned\n```", "Missing option '--model'"),
+        ("```sh\nrowsift jobs --limit many\n```", "valid integer"),
+        ("```sh\npython -m benchmarks.sped\n```", "no module"),
+        ("Run `A=b make tests`.", "no target tests"),
+        ("| a |\n|---|\n| `--kep 10%` |", "no flag --kep"),
+        ("`rowsift jobs --keep`", "no flag --keep"),
+        ("`rowsift sage tran`", "no command tran"),
+        ("```python\nreturn\n```", "outside function"),
+        ("```python\nfrom rowsift_services.plugins import Methods\n```", "cannot import"),
+        ("```python\nwith rowsift.connect() as team:\n    team.scor()\n```", "no attribute 'scor'"),
+        ("```python\nclient.select(pool)\n```", "select: missing a required argument"),
+        ("```python\nclient.train(rows, model, epoch=3)\n```", "no setting 'epoch'"),
+        ("```python\nscores = client.score(pool)\nscores.save()\n```", "save: missing"),
+        ("[a](missing.md)", "no missing.md"),
+        ("# The `first`, part\n[a](#the-first-part) [b](#second)", "no heading #second"),
+    ],
+)
+def test_each_kind_of_fault_is_found(tmp_path, text, fault):
+    (page := Page(tmp_path / "page.md")).path.write_text(text)
+    (found,) = [*faults(page), *bad_links(page)]
+    assert fault in found
