@@ -1,5 +1,6 @@
 """Tiny real models, sample rows, and ways to run Rowsift as its users do."""
 
+import csv
 import json
 import os
 import random
@@ -24,6 +25,19 @@ CHATML = (
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 ARCHITECTURES = ("llama-tied", "llama-untied", "qwen3", "gpt2", "neox")
+
+
+def read_sheet(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def write_sheet(path, lines, **dialect):
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.DictWriter(file, lines[0], **dialect)
+        writer.writeheader()
+        writer.writerows(lines)
+    return path
 
 
 def read_jsonl(path):

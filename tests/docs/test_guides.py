@@ -4,7 +4,6 @@ A new page needs no entry here, unless it needs files, stand-ins or checks of it
 under `@guide`, which gets the `Walk` and any fixtures that it names, and calls `follow`. That adds any other page too.
 """
 
-import csv
 import inspect
 import re
 
@@ -68,8 +67,7 @@ def benchmark_owner(walk):
     sheet = walk.folder / "sheet.csv"
 
     def review():
-        with sheet.open(encoding="utf-8-sig", newline="") as file:
-            rows = list(csv.DictReader(file))
+        rows = support.read_sheet(sheet)
         answers = dict.fromkeys(("type_compliant", "label_correct", "answer_unique"), "yes")
         marked = [rows[0] | answers | {"label_correct": "no"}, *(row | answers for row in rows[1:])]
         bench_data.Writer(walk.folder).write(sheet.name, marked)

@@ -1,6 +1,5 @@
 """Makes what a user of this version would keep: every kind of artifact, and the files that Rowsift reads back."""
 
-import csv
 import json
 import shutil
 from contextlib import chdir
@@ -102,11 +101,6 @@ def _exports(client, made):
 
 
 def _answer(sheet):
-    with sheet.open(encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.DictReader(file))
-    with sheet.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.DictWriter(file, rows[0])
-        writer.writeheader()
-        for place, row in enumerate(rows):
-            answers = {"type_compliant": "yes", "answer_unique": "yes", "label_correct": "yes" if place % 3 else "no"}
-            writer.writerow(row | answers)
+    rows, answers = support.read_sheet(sheet), {"type_compliant": "yes", "answer_unique": "yes"}
+    marked = [row | answers | {"label_correct": "yes" if place % 3 else "no"} for place, row in enumerate(rows)]
+    support.write_sheet(sheet, marked)

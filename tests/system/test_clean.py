@@ -1,6 +1,5 @@
 """`clean`, on a pool in which a few rows teach a model to end its replies in one way."""
 
-import csv
 import json
 from types import SimpleNamespace
 
@@ -42,19 +41,6 @@ def cleaned(tmp_path_factory, client, model):
     )
 
 
-def read_sheet(path):
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def write_sheet(path, lines, **dialect):
-    with path.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.DictWriter(file, lines[0], **dialect)
-        writer.writeheader()
-        writer.writerows(lines)
-    return path
-
-
 def test_the_rows_with_the_habit_go_and_every_other_stays_as_it_was(cleaned):
     assert support.read_jsonl(cleaned.out / "cleaned.jsonl") == [row for row in POOL if row not in BAD]
     summary = cleaned.summary
@@ -91,7 +77,7 @@ def test_references_from_the_pool_flatter_and_are_not_counted_as_tested(client, 
 
 
 def test_the_sheet_has_the_dropped_rows_and_the_next_and_is_safe_to_open(cleaned):
-    lines = read_sheet(cleaned.out / "review.csv")
+    lines = support.read_sheet(cleaned.out / "review.csv")
     assert [one["drop"] for one in lines] == ["yes"] * 10 + ["no"] * 10
     assert [POOL[int(one["row"])] in BAD for one in lines] == [True] * 10 + [False] * 10
     by_row = {int(one["row"]): one for one in lines}
@@ -101,11 +87,11 @@ def test_the_sheet_has_the_dropped_rows_and_the_next_and_is_safe_to_open(cleaned
 
 @pytest.mark.parametrize("separator", [",", ";"])
 def test_a_reviewers_decisions_are_final(cli, cleaned, model, tmp_path, separator):
-    lines = read_sheet(cleaned.out / "review.csv")
+    lines = support.read_sheet(cleaned.out / "review.csv")
     lines[0]["drop"], lines[12]["drop"] = "No ", "TRUE"
     gone = {int(one["row"]) for one in (*lines[1:10], lines[12])}
     (tmp_path / "out").mkdir()
-    sheet = write_sheet(tmp_path / "out/review.csv", lines[::-1], delimiter=separator).read_bytes()
+    sheet = support.write_sheet(tmp_path / "out/review.csv", lines[::-1], delimiter=separator).read_bytes()
     for name, rows in {"pool": POOL, "bad": REFERENCES}.items():
         support.write_jsonl(tmp_path / f"{name}.jsonl", rows)
     command = ["clean", "pool.jsonl", "--reference", "bad.jsonl", "--model", model, "--no-train", "-o", "out"]
@@ -129,7 +115,7 @@ def test_a_reviewers_decisions_are_final(cli, cleaned, model, tmp_path, separato
     ],
 )
 def test_a_sheet_that_cannot_be_followed_is_refused(client, cleaned, tmp_path, change, message):
-    sheet = write_sheet(tmp_path / "sheet.csv", change(read_sheet(cleaned.out / "review.csv")))
+    sheet = support.write_sheet(tmp_path / "sheet.csv", change(support.read_sheet(cleaned.out / "review.csv")))
     with pytest.raises(InputError, match=message):
         client.clean(POOL, REFERENCES, review=sheet, train=False)
 
@@ -157,9 +143,9 @@ def test_mistakes_are_found_before_any_scoring(client, model, changes, message):
 def test_copies_share_a_line_of_the_sheet_which_needs_only_two_columns(client, tmp_path):
     pool = [*ORDINARY[:50], *[BAD[2]] * 10]
     summary = client.clean(pool, REFERENCES, drop=4, train=False, output=tmp_path)
-    (line,) = read_sheet(tmp_path / "review.csv")
+    (line,) = support.read_sheet(tmp_path / "review.csv")
     assert (line["copies"], any("6 copies of dropped rows stay" in one for one in summary["notices"])) == ("10", True)
-    sheet = write_sheet(tmp_path / "short.csv", [{key: line[key] for key in ("drop", "row_hash")}])
+    sheet = support.write_sheet(tmp_path / "short.csv", [{key: line[key] for key in ("drop", "row_hash")}])
     reviewed = client.clean(pool, REFERENCES, review=sheet, train=False)
     assert client.artifact(reviewed["cleaned"]["artifact"]).records() == ORDINARY[:50]
 

@@ -1,6 +1,5 @@
 """Variants on their way out of Rowsift, and back in."""
 
-import csv
 import json
 
 import pytest
@@ -58,19 +57,14 @@ def test_a_review_sheet_comes_back_as_labels(cli, client, sage, instruction_mode
         in cli("export", "variants.jsonl", "--to", "review", "--per-type", 6, "-o", "sheet.csv").stdout
     )
     sheet = tmp_path / "sheet.csv"
-    with sheet.open(encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.DictReader(file))
+    rows = support.read_sheet(sheet)
     assert len(rows) == 42
     assert all(one["variant"].startswith("'=") for one in rows)
 
     def fill(answers):
-        with sheet.open("w", encoding="utf-8-sig", newline="") as file:
-            writer = csv.DictWriter(file, rows[0])
-            writer.writeheader()
-            for row, answer in zip(rows, answers, strict=True):
-                writer.writerow(
-                    row | dict(zip(("type_compliant", "label_correct", "answer_unique"), answer, strict=True))
-                )
+        criteria = ("type_compliant", "label_correct", "answer_unique")
+        marks = (dict(zip(criteria, answer, strict=True)) for answer in answers)
+        support.write_sheet(sheet, [row | mark for row, mark in zip(rows, marks, strict=True)])
 
     fill([("Yes", "y", " TRUE"), ("", "no", ""), ("", "", "")] * 14)
     accuracy = client.verify(sheet, model=sage.folder).summary["accuracy"]

@@ -67,8 +67,9 @@ class Choice:
         """For the summary. `references` is what the user would call them by."""
         return {
             **_findings.facts(self.plan, self.pool, self.scores, self.rows, arms, benchmark),
+            **_findings.extremes(_findings.ranked(self.pool, self.scores)),
             "references": self.references and _findings.counts(references, self.references),
-            "selected": {"rows": self.rows.summary["rows"], "artifact": self.rows.id},
+            "selected": {"rows": self.rows._rows, "artifact": self.rows.id},
         }
 
     def resolved(self, arms: Sequence[Arm]) -> dict[str, Any]:

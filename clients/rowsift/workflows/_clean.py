@@ -84,17 +84,18 @@ def run(steps: Steps, plan: Plan, output: StrPath | None) -> dict[str, Any]:
         tests[:1], by_references=plan.probes is None and bool(scores.spec["references"])
     ):
         steps.notice(caution)
+    ranked = _findings.ranked(pool, scores)
     summary = {
         "workflow": "clean",
         **_findings.facts(plan, trainable, scores, cleaned, arms, next(iter(probes), None)),
         **found,
-        **_findings.extremes(pool, scores),
+        **_findings.extremes(ranked),
         "references": references and _findings.counts(plan.reference, references),
         "dropped": {"rows": dropped},
         "sheet": None if reviewed else _review.SHEET,
         "cleaned": {"rows": cleaned._rows, "artifact": cleaned.id},
     }
-    sheet = {} if reviewed else {_review.SHEET: _review.sheet(steps, pool, scores, dropped)}
+    sheet = {} if reviewed else {_review.SHEET: _review.sheet(steps, pool, scores, ranked, dropped)}
     resolved = _findings.resolved(plan, scores, arms) | {"drop": plan.amount}
     return folder.write(steps, summary, resolved, {"cleaned.jsonl": cleaned, **sheet})
 

@@ -74,19 +74,19 @@ def _estimated(
     estimator: Estimator, trial: Trial, choices: list[Choice], tuning: Benchmark | None, benchmarks: list[Benchmark]
 ) -> dict[str, Any]:
     """Any candidate may win, so the controls are taken to be as large as the largest."""
-    largest, plan = max(choices, key=lambda one: one.draws[0].summary["rows"]), trial.plan
+    largest, plan = max(choices, key=lambda one: one.draws[0]._rows), trial.plan
     scorings = dict.fromkeys(one.scoring for one in choices)
     methods = [estimator.score(one, largest.pool, largest.references) for one in scorings]
     if plan.train:
         controls = bool(largest.references) + plan.draws
-        sizes = [one.draws[0].summary["rows"] for one in (*choices, *[largest] * controls)]
+        sizes = [one.draws[0]._rows for one in (*choices, *[largest] * controls)]
         model = estimator.train(trial, largest.draws[0], sizes)
         for benchmark, runs in [
             *([(tuning, len(choices))] if tuning else []),
             *((one, controls + 2) for one in benchmarks),
         ]:
             estimator.evaluate(trial, model, benchmark, runs)
-    selected = {"rows": largest.draws[0].summary["rows"]}
+    selected = {"rows": largest.draws[0]._rows}
     return estimator.summary(
         workflow="curate",
         method=" or ".join(methods),

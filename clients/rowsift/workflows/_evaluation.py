@@ -10,7 +10,8 @@ from rowsift._sources import as_path
 from rowsift._steps import Steps
 from rowsift.errors import InputError
 
-_WITH_MODE = re.compile(r"(likelihood|letter|generation|loss):(.+)", re.DOTALL)
+MODES = "likelihood|letter|generation|loss"
+_WITH_MODE = re.compile(rf"({MODES}):(.+)", re.DOTALL)
 
 
 @dataclass(frozen=True, eq=False)

@@ -75,7 +75,6 @@ def facts(
         },
         "leaks_kept": plan.keep_leaks,
         "scores": {"meaning": scores.summary["meaning"], "artifact": scores.id},
-        **extremes(pool, scores),
         "leaked_rows": _leaked(pool, scores),
         "settings": {
             "scoring": scores.spec,
@@ -114,8 +113,8 @@ def ranked(pool: Artifact, scores: Artifact) -> pa.Table:
     return rows.filter(usable).drop_columns("skipped").sort_by([("score", "descending")])
 
 
-def extremes(pool: Artifact, scores: Artifact) -> dict[str, list[dict[str, Any]]]:
-    rows = ranked(pool, scores)
+def extremes(rows: pa.Table) -> dict[str, list[dict[str, Any]]]:
+    """Of `ranked` rows."""
     return {
         "top_rows": rows[:_EXTREMES].to_pylist(),
         "bottom_rows": rows[max(_EXTREMES, len(rows) - _EXTREMES) :].to_pylist()[::-1],

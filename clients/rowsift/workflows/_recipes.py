@@ -17,6 +17,7 @@ from rowsift._sources import as_path, is_list
 from rowsift._steps import Steps
 from rowsift._wire import file_digest
 from rowsift.errors import InputError, NotFoundError
+from rowsift.workflows._evaluation import MODES
 
 FILE = "recipe.yaml"
 _FORMAT_VERSION, _OUTPUT = 1, "rowsift-run"
@@ -29,7 +30,7 @@ _ROWS = ("pool", "reference", "benchmark", "probes", "variants", "examples", "la
 _MODELS = ("model", "score_model", "base_model", "variant_model", "verifier")
 _CODE = ("method", "grader")
 # A path may have a mode or a name before it, or a class after it.
-_FRAMED = re.compile(r"((?:likelihood|letter|generation|loss):|[^/=]+=)?(.+?)((?<=\.py):\w+)?", re.DOTALL)
+_FRAMED = re.compile(rf"((?:{MODES}):|[^/=]+=)?(.+?)((?<=\.py):\w+)?", re.DOTALL)
 
 
 def text(steps: Steps, workflow: str, settings: Mapping[str, Any], folder: Path) -> str:

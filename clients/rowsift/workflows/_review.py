@@ -3,20 +3,20 @@
 from collections import Counter
 from typing import Any
 
+import pyarrow as pa
+
 from rowsift import _sheets
 from rowsift._artifact import Artifact
 from rowsift._steps import Steps
 from rowsift.errors import InputError
-from rowsift.workflows import _findings
 
 SHEET = "review.csv"
 # The rows just below the line show whether it is drawn too high.
 _MOST_KEPT = 200
 
 
-def sheet(steps: Steps, pool: Artifact, scores: Artifact, dropped: int) -> str:
+def sheet(steps: Steps, pool: Artifact, scores: Artifact, ranked: pa.Table, dropped: int) -> str:
     """Copies of a row share one line, and so one decision."""
-    ranked = _findings.ranked(pool, scores)
     top = ranked[: dropped + min(dropped, _MOST_KEPT)].to_pylist()
     hashes = ranked["row_hash"].to_pylist()
     gone, copies = set(hashes[:dropped]), Counter(hashes)

@@ -70,6 +70,14 @@ class Plan:
     precision: str
     columns: Mapping[str, str] | None
 
+    @property
+    def model_or_default(self) -> Any:
+        return PRESETS[self.preset].model if self.model is None else self.model
+
+    @property
+    def limit_or_default(self) -> int:
+        return PRESETS[self.preset].limit if self.limit is None else self.limit
+
 
 def run(steps: Steps, plan: Plan, output: StrPath | None) -> dict[str, Any]:
     if plan.preset not in PRESETS:
@@ -95,10 +103,9 @@ def run(steps: Steps, plan: Plan, output: StrPath | None) -> dict[str, Any]:
 
 
 def _resolved(plan: Plan, settings: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    preset = PRESETS[plan.preset]
     options = {f"{stage}.{name}": one for stage, own in settings.items() for name, one in own.items() if name != "seed"}
-    filled = {"model": preset.model if plan.model is None else plan.model, "options": options | dict(plan.options)}
-    return vars(plan) | filled | {"stages": list(settings), "limit": preset.limit if plan.limit is None else plan.limit}
+    filled = {"model": plan.model_or_default, "limit": plan.limit_or_default, "stages": list(settings)}
+    return vars(plan) | filled | {"options": options | dict(plan.options)}
 
 
 def _merged(earlier: dict[str, Any], summary: dict[str, Any]) -> dict[str, Any]:
@@ -156,8 +163,7 @@ class _Training:
         self._variants = steps.dataset(plan.variants, "variants")
         self._labels = None if plan.labels is None else steps.dataset(plan.labels, "labels")
         steps.check_columns()
-        self._source = PRESETS[plan.preset].model if plan.model is None else plan.model
-        self._base = steps.model(self._source)
+        self._base = steps.model(plan.model_or_default)
         self._verifier = None if plan.verifier is None else steps.model(plan.verifier)
         self._stages: dict[str, dict[str, Any]] = {}
 
@@ -182,13 +188,13 @@ class _Training:
             start = {"data": taught, "model": generators.get("sft", base), "verifier": self._judge()}
             name = "sft+grpo" if "sft" in generators else "grpo"
             generators[name] = self._train("grpo", "Reinforcing the generator", **start)
-        limit = PRESETS[plan.preset].limit if plan.limit is None else plan.limit
+        limit = plan.limit_or_default
         measured = self._verifier and limit and len(generators) > 1
         return {
             "format_version": 1,
             "rowsift": version("rowsift"),
             "preset": plan.preset,
-            "model": name_of(self._source),
+            "model": name_of(plan.model_or_default),
             "originals": {"train": taught.summary["originals"], "held_out": originals.summary["originals"]},
             "stages": self._stages,
             "verifier": accuracy,

@@ -45,8 +45,7 @@ class Artifacts(artifacts_pb2_grpc.ArtifactServiceServicer):
         return pb.ImportDatasetResponse(job=rpc.start(self._runner, tasks.ImportDataset, spec, _VERSIONS, request))
 
     def ImportScores(self, request: pb.ImportScoresRequest, context: object) -> pb.ImportScoresResponse:
-        spec = rpc.parse(tasks.ScoresSpec, request.spec)
-        return pb.ImportScoresResponse(job=rpc.start(self._runner, tasks.ImportScores, spec, _VERSIONS, request))
+        return pb.ImportScoresResponse(job=rpc.begin(self._runner, tasks.ImportScores, _VERSIONS, request))
 
     def ImportModel(self, request: pb.ImportModelRequest, context: object) -> pb.ImportModelResponse:
         spec = rpc.parse(tasks.ModelSpec, request.spec, self._store)

@@ -16,6 +16,7 @@ from rowsift_services.data.fields import is_blank
 from rowsift_services.data.files import Source
 from rowsift_services.data.labels import Labels
 from rowsift_services.data.layouts import Layout, Reader
+from rowsift_services.data.questions import SHEET
 from rowsift_services.data.rows import Prediction, Question, Row, Unusable
 
 _SUMMARY_COLUMNS, _SUMMARY_FILES, _SAMPLE_ROWS = 100, 20, 3
@@ -103,7 +104,7 @@ class Importer:
             self._layouts[layout.name] += 1
             fields.labels = self._labels[file, layout]
             # Variants count from 0 by definition.
-            fields.labels.certain |= "original_id" in fields.values or "variant_json" in fields.values
+            fields.labels.certain |= "original_id" in fields.values or SHEET in fields.values
             row, subject = layout.build(fields, *layout.columns), fields.get("subject")
         except Unusable as error:
             return str(error), ""

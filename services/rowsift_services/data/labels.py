@@ -98,10 +98,10 @@ class Labels:
         return self.way is not None and self._changes[self.way] > 0
 
     def notices(self, file: str) -> list[str]:
-        if self.certain and self.way != "shifted":
-            return []
         if self.way == "shifted":
             return [f"The labels of {file} count from {1 - self._first}, since only that fits all of them."]
+        if self.certain:
+            return []
         if self._fits["shifted"] == self._fits["number"] >= _TELLING and self.way != "text" and not self._first:
             return [
                 f"No label of {file} is 0, yet they are read as counted from 0. If they count from 1, give letters."

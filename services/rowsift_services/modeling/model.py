@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +27,7 @@ Advance = Callable[[int], None]
 # Told the indices of some rows, and [rows, width] for the embeddings and for each layer.
 Watch = Callable[[list[int], Sequence[Tensor]], None]
 # Told a batch, and the same with a line for each of its positions.
-_Tap = Callable[[Batch, Sequence[Tensor]], None]
+_Tap = Callable[[Batch, Iterable[Tensor]], None]
 
 
 def default_device() -> torch.device:
@@ -134,7 +134,7 @@ class LanguageModel:
     def watched(self, watch: Watch | None) -> Iterator[None]:
         """Meanwhile each forward pass tells of its rows' mean states, over the batch's `positions`."""
 
-        def means(batch: Batch, layers: Sequence[Tensor]) -> None:
+        def means(batch: Batch, layers: Iterable[Tensor]) -> None:
             assert watch
             counts = batch.ids.new_tensor(batch.counts)
             watch(batch.indices, [torch.segment_reduce(widened(one), "mean", lengths=counts) for one in layers])
@@ -241,10 +241,11 @@ class LanguageModel:
         self.plain_head = type(self.head) is torch.nn.Linear and torch.equal(logits, bare)
 
 
-def _at_positions(layers: Sequence[Tensor] | None, batch: Batch) -> list[Tensor]:
+def _at_positions(layers: Sequence[Tensor] | None, batch: Batch) -> Iterator[Tensor]:
+    """A layer at a time, since each is a copy, and a mean need not keep it."""
     if not layers or any(one.ndim != 3 or one.shape[:2] != batch.ids.shape for one in layers):
         raise InputError("The model does not give its layers' hidden states. Use another method, such as grad-sim.")
-    return [one.detach().flatten(0, 1)[batch.positions] for one in layers]
+    return (one.detach().flatten(0, 1)[batch.positions] for one in layers)
 
 
 def _rising(count: int) -> NDArray[np.float64]:

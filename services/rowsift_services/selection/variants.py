@@ -121,8 +121,8 @@ class Join(_VariantTask[JoinSpec]):
 
     def _finder(self, benchmark: str) -> Callable[[Variant], Variant | str]:
         """Variants that are tied to a benchmark keep their originals in a part of it, whose rows are renumbered."""
-        originals, whole = self._read(benchmark), self.input(self.spec.variants, "dataset").spec.get("benchmark")
-        is_tied = "variants" in self.input(self.spec.variants, "dataset").spec
+        originals, made_by = self._read(benchmark), self.input(self.spec.variants, "dataset").spec
+        is_tied, whole = "variants" in made_by, made_by.get("benchmark")
         if not (is_tied and whole and whole == self.input(benchmark, "dataset").spec.get("dataset")):
             return _Finder(originals).find
         ours, theirs = (self.dataset(one).column("source_row") for one in (benchmark, whole))

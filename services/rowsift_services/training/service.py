@@ -8,7 +8,7 @@ from rowsift.v1 import training_pb2_grpc
 from rowsift_services.modeling.settings import ENCODER_VERSION
 from rowsift_services.runtime import diagnosis, manifests, rpc
 from rowsift_services.runtime.runner import Runner
-from rowsift_services.training.regressor import RegressorSpec, TrainRegressor
+from rowsift_services.training.regressor import TrainRegressor
 from rowsift_services.training.sage.task import TrainVariantModel, VariantModelSpec
 from rowsift_services.training.task import Train, TrainSpec
 from rowsift_services.variants import catalog, verdicts
@@ -33,8 +33,7 @@ class Training(training_pb2_grpc.TrainingServiceServicer):
         return pb.TrainResponse(job=rpc.start(self._runner, Train, spec, _VERSIONS, request))
 
     def TrainRegressor(self, request: pb.TrainRegressorRequest, context: object) -> pb.TrainRegressorResponse:
-        spec = rpc.parse(RegressorSpec, request.spec, self._store)
-        return pb.TrainRegressorResponse(job=rpc.start(self._runner, TrainRegressor, spec, _VERSIONS, request))
+        return pb.TrainRegressorResponse(job=rpc.begin(self._runner, TrainRegressor, _VERSIONS, request))
 
     def TrainVariantModel(self, request: pb.TrainVariantModelRequest, context: object) -> pb.TrainVariantModelResponse:
         spec = rpc.parse(VariantModelSpec, request.spec, self._store)

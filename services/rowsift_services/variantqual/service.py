@@ -35,15 +35,11 @@ class VariantQual(variantqual_pb2_grpc.VariantQualServiceServicer):
         )
 
     def VerifyDataset(self, request: pb.VerifyDatasetRequest, context: object) -> pb.VerifyDatasetResponse:
-        spec = rpc.parse(tasks.VerifySpec, request.spec, self._store)
         versions = verdicts.VERSIONS | catalog.versions()
-        return pb.VerifyDatasetResponse(job=rpc.start(self._runner, tasks.VerifyDataset, spec, versions, request))
+        return pb.VerifyDatasetResponse(job=rpc.begin(self._runner, tasks.VerifyDataset, versions, request))
 
     def MakeExamples(self, request: pb.MakeExamplesRequest, context: object) -> pb.MakeExamplesResponse:
-        spec = rpc.parse(tasks.ExamplesSpec, request.spec, self._store)
-        return pb.MakeExamplesResponse(
-            job=rpc.start(self._runner, tasks.MakeExamples, spec, catalog.versions(), request)
-        )
+        return pb.MakeExamplesResponse(job=rpc.begin(self._runner, tasks.MakeExamples, catalog.versions(), request))
 
 
 def _item(message: pb.Item) -> Item:

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from rowsift_services.plugins import Arrays, InputError, Method, Pass, Shard
 from rowsift_services.scoring.methods import _projections, _tensors
+from rowsift_services.scoring.methods.gradient import REFERENCES, SCORING
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_SAMPLE, _FIT, _MEANS, _SPANS = "Reading a sample", "Whitening", "Reading references", "Finding what they share"
+_SAMPLE, _FIT, _SPANS = "Reading a sample", "Whitening", "Finding what they share"
 _WIDTH = 768
 # Times a layer's mean eigenvalue. A sample has many more tokens than rows, so this is less than fusion's.
 _DAMPING = 0.3
@@ -41,14 +42,14 @@ class Spans(Method):
         return [
             Pass(_SAMPLE, _moments, sample=self.sample_rows),
             Pass(_FIT, _whiteners, over="results"),
-            Pass(_MEANS, _means, over="references"),
+            Pass(REFERENCES, _means, over="references"),
             Pass(_SPANS, self._shared, over="references"),
-            Pass("Scoring rows", self._score),
+            Pass(SCORING, self._score),
         ]
 
     def _shared(self, shard: Shard) -> Arrays:
         """Each reference is narrowed to its span most like the others of its column, which leaves its topic out."""
-        means, weights = shard.results[_MEANS]["directions"], shard.weights
+        means, weights = shard.results[REFERENCES]["directions"], shard.weights
         directions = np.zeros_like(means)
         for index, tokens in _whitened(shard):
             column = weights[:, index].argmax()
