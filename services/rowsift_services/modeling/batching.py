@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from rowsift_services.modeling.devices import to_device
 from rowsift_services.modeling.encoding.encoder import Encoded
 from rowsift_services.modeling.packed_attention import PackedLayout
 
@@ -95,9 +96,9 @@ class Batch:
         return cls(
             row_indices=list(rows),
             inputs=list(rows.values()),
-            ids=torch.as_tensor(ids, dtype=torch.long, device=device),
-            positions=torch.as_tensor(np.concatenate(positions), dtype=torch.long, device=device),
-            labels=torch.as_tensor(np.concatenate(labels), dtype=torch.long, device=device),
+            ids=to_device(ids, device, torch.long),
+            positions=to_device(np.concatenate(positions), device, torch.long),
+            labels=to_device(np.concatenate(labels), device, torch.long),
             packing=packing,
         )
 

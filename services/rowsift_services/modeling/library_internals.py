@@ -4,9 +4,11 @@ A new release of either library may change these without notice. They are gather
 `test_library_internals.py`, shows at once which has gone, and so that there is one place to mend.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -33,6 +35,16 @@ def set_attention_implementation(config: PreTrainedConfig, name: str) -> None:
 
 
 def transformer_blocks(network: PreTrainedModel) -> list[nn.Module]:
-    """Return the modules that transformers says must stay whole on one device, which are the model's blocks."""
-    class_names = network._no_split_modules or ()
-    return [module for module in network.modules() if type(module).__name__ in class_names]
+    """Return a model's blocks: the outermost modules that transformers would checkpoint, or keep on one device."""
+    class_names = set(network._no_split_modules or ())
+
+    def blocks_within(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            # FSDP gives a block a subclass of its own.
+            is_unsplit = any(cls.__name__ in class_names for cls in type(child).__mro__)
+            if is_unsplit or isinstance(child, GradientCheckpointingLayer):
+                yield child
+            else:
+                yield from blocks_within(child)
+
+    return list(blocks_within(network))

@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rowsift.errors import InputError
-from rowsift_services.modeling import batching, head, matmul, packed_attention, packing
+from rowsift_services.modeling import batching, checkpointing, fused_attention, head, matmul, packed_attention, packing
 from rowsift_services.modeling.batching import Batch, ModelInput, RowInputs
+from rowsift_services.modeling.devices import to_device
 from rowsift_services.modeling.encoding.encoder import Encoded
 from rowsift_services.modeling.library_internals import attention_implementation
 from rowsift_services.modeling.loading.weights import Network, load_causal_lm
@@ -23,6 +25,8 @@ from rowsift_services.modeling.precision import upcast
 from rowsift_services.modeling.settings import LoadSpec
 
 NAN_MESSAGE = "The model gives probabilities that are not numbers. Try --precision float32, or retrain it."
+
+_DEFAULT_GRADIENT_BYTES = 2 * 10**9
 
 # Reports progress: it is called with how many more rows are done.
 Advance = Callable[[int], None]
@@ -58,8 +62,13 @@ class LanguageModel:
         self.head = network.get_output_embeddings()
         self.device: torch.device = network.device
         self.default_batch_tokens = batching.default_tokens(self.device)
-        # The most tokens in a batch. A job may set it.
+        # The next three trade speed for memory, and change results only by rounding. A job's memory plan sets them.
+        # The most tokens in a batch.
         self.batch_tokens = self.default_batch_tokens
+        # Whether a pass with gradients keeps only each block's input, and runs the block again when it goes back.
+        self.checkpointing = False
+        # The most bytes that whole gradients may take at once. A model with more is taken a few layers at a time.
+        self.gradient_bytes = _DEFAULT_GRADIENT_BYTES
         # Whether the logits are known to be one linear layer's output, with no scaling or capping after it.
         self.has_plain_head = False
         # What the gradient probe has found, by the value of `--parameters`.
@@ -67,6 +76,7 @@ class LanguageModel:
         self._takes_position_ids = _takes_position_ids_from_zero(self.unwrapped)
         self._on_layers: _LayersCallback | None = None
         matmul.accelerate(network)
+        fused_attention.install()
 
     @classmethod
     def load(cls, base: Path, adapter: Path | None, load_spec: LoadSpec) -> "LanguageModel":
@@ -134,8 +144,9 @@ class LanguageModel:
 
         def report_means(batch: Batch, layers: Iterable[Tensor]) -> None:
             assert callback
-            counts = batch.ids.new_tensor(batch.outputs_per_row)
-            means = [torch.segment_reduce(upcast(states), "mean", lengths=counts) for states in layers]
+            counts = to_device(batch.outputs_per_row, self.device)
+            # The check on the counts would wait for the device.
+            means = [torch.segment_reduce(upcast(states), "mean", lengths=counts, unsafe=True) for states in layers]
             callback(batch.row_indices, means)
 
         with self._reporting_layers(report_means if callback else None):
@@ -246,9 +257,12 @@ class LanguageModel:
             arguments["position_ids"] = torch.arange(batch.ids.shape[1], device=self.device).expand_as(batch.ids)
         if self._on_layers:
             arguments["output_hidden_states"] = True
+        attention = partial(packed_attention.enabled, self.unwrapped.config, batch.packing)
+        should_checkpoint = self.checkpointing and torch.is_grad_enabled()
         with (
             self.head.register_forward_pre_hook(narrow_head_input),
-            packed_attention.enabled(self.unwrapped.config, batch.packing) as packed_arguments,
+            attention() as packed_arguments,
+            checkpointing.enabled(self.unwrapped, attention) if should_checkpoint else nullcontext(),
         ):
             output = self.network(**arguments | packed_arguments)
         if not head_inputs or output.logits.shape[:2] != (1, len(positions)):

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from rowsift_services.modeling.batching import Batch, ModelInput, RowInputs, group_by_length
+from rowsift_services.modeling.devices import to_device
 from rowsift_services.modeling.packed_attention import AttentionGroup, PackedLayout
 
 # A shared prefix is gathered once for each sequence, so one attention call takes at most this many budgets of keys.
@@ -110,9 +111,9 @@ class _Line:
 
         layout = PackedLayout(
             tokens_per_row=self._tokens_per_row,
-            position_ids=torch.as_tensor(position_ids[None], device=device),
+            position_ids=to_device(position_ids[None], device),
             groups=groups,
-            result_indices=torch.as_tensor(result_indices, device=device),
+            result_indices=to_device(result_indices, device),
         )
         output_positions = [placed.indices[placed.sequence.positions] for placed in self._placed]
         return Batch.from_arrays(self.rows, ids[None], output_positions, device, layout)
@@ -148,12 +149,10 @@ def _attention_group(
     mask = None
     if not np.array_equal(query_indices, key_indices):
         # A sequence's nth key is its nth token, so a query sees the keys up to its own position.
-        query_positions = torch.as_tensor(position_ids[query_indices], device=device)
+        query_positions = to_device(position_ids[query_indices], device)
         key_positions = torch.arange(key_indices.shape[1], device=device)
         mask = key_positions <= query_positions[:, None, :, None]
-    return AttentionGroup(
-        torch.as_tensor(query_indices, device=device), torch.as_tensor(key_indices, device=device), mask
-    )
+    return AttentionGroup(to_device(query_indices, device), to_device(key_indices, device), mask)
 
 
 def _stack_padded(arrays: list[NDArray[np.int64]]) -> NDArray[np.int64]:

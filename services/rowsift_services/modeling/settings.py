@@ -37,8 +37,10 @@ class LoadSpec:
 
     # "float32", "bfloat16" or "float64".
     precision: str
-    # None is the process's GPU if it has one, and otherwise the CPU.
+    # None is the process's GPU if it has one, and otherwise the CPU. On "meta", no weights are read or held.
     device: str | None = None
+    # "nf4", or None for the weights as they were saved.
+    quantization: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
 
 from rowsift.errors import InputError
 from rowsift_services.modeling.devices import default_device
@@ -60,6 +60,10 @@ def _from_pretrained(
 ) -> tuple[PreTrainedModel, list[str]]:
     """Return the network, and the weights that its files lack. transformers makes those random, and only logs it."""
     try:
+        if load_spec.device == "meta":
+            config = AutoConfig.from_pretrained(base, trust_remote_code=False, **overrides)
+            with torch.device("meta"):
+                return auto_class.from_config(config, dtype=getattr(torch, load_spec.precision)).eval(), []
         network, report = auto_class.from_pretrained(
             base,
             dtype=getattr(torch, load_spec.precision),
