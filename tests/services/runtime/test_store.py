@@ -1,10 +1,13 @@
 """The same guarantees from a folder and from a real S3 server."""
 
+import errno
 import os
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from rowsift.errors import DamagedError, InputError, PreconditionError, UnavailableError
@@ -42,6 +45,58 @@ def test_values_of_any_size_come_back_whole(store, tmp_path, size):
     assert not store.read_file("a/none", tmp_path / "none")
 
 
+@pytest.mark.parametrize("size", [0, 1000, 40 << 20])
+def test_a_file_becomes_a_record_once_and_is_mapped_without_a_copy_in_memory(store, tmp_path, size):
+    data = os.urandom(size)
+    (tmp_path / "first").write_bytes(data)
+    (tmp_path / "second").write_bytes(data[::-1])
+    tracemalloc.start()
+    try:
+        assert store.create_file("a/record", tmp_path / "first")
+        assert not store.create_file("a/record", tmp_path / "second")
+        view = store.read_mapped("a/record")
+        assert tracemalloc.get_traced_memory()[1] < 4 << 20
+    finally:
+        tracemalloc.stop()
+    assert not (tmp_path / "first").exists() and not (tmp_path / "second").exists()
+    assert view.tobytes() == data
+    view[:] = bytes(size)
+    assert store.read("a/record") == data
+    assert store.read_mapped("a/none") is None
+
+
+def test_a_mapped_record_outlives_its_deletion_and_then_leaves_nothing(store):
+    def files_held():
+        return [area.path for area in psutil.Process().memory_maps() if area.path.startswith(str(store.root))]
+
+    store.write("a/record", b"rows")
+    view = store.read_mapped("a/record")
+    store.delete("a/record")
+    assert view == b"rows" and files_held()
+    del view
+    assert not files_held()
+    assert not [path for path in store.root.rglob("*") if path.is_file()]
+
+
+def test_a_file_on_another_disk_becomes_a_record_too(tmp_path, monkeypatch):
+    store = Store(tmp_path / "store")
+    source = tmp_path / "source"
+    link = type(source).hardlink_to
+
+    def link_within_the_store(destination, target):
+        if target == source:
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        assert len(store.names("a")) == destination.exists()
+        link(destination, target)
+
+    monkeypatch.setattr(type(source), "hardlink_to", link_within_the_store)
+    for data in (b"first", b"second"):
+        source.write_bytes(data)
+        assert store.create_file("a/record", source) == (data == b"first")
+    assert store.read("a/record") == b"first"
+    assert [path.name for path in (store.root / "a").iterdir()] == ["record"]
+
+
 def test_an_upload_that_breaks_off_leaves_nothing(store):
     with pytest.raises(InputError, match="changed while"):
         store.put_blob(digest_of(b"whole"), [b"who"])
@@ -54,9 +109,9 @@ def test_damage_is_never_handed_out_and_can_be_mended(store, tmp_path, damage):
     store.put_blob(digest, [b"rows"])
     fields = {"files": {"rows": digest}, "inputs": [], "spec": {}, "summary": {}, "notices": []}
     artifact = manifests.publish(store, "dataset", **fields)
-    for key in ("jobs/a", "jobs/b"):
+    for key in ("jobs/a", "jobs/b", "jobs/c"):
         store.write(key, b"record")
-    for key in (blob_key(digest), f"artifacts/{artifact}", "jobs/a", "jobs/b"):
+    for key in (blob_key(digest), f"artifacts/{artifact}", "jobs/a", "jobs/b", "jobs/c"):
         store.bucket.put(key, damage(store.bucket.get(key)))
 
     for read in (
@@ -64,6 +119,7 @@ def test_damage_is_never_handed_out_and_can_be_mended(store, tmp_path, damage):
         lambda: manifests.load(store, artifact),
         lambda: store.read("jobs/a"),
         lambda: store.read_file("jobs/b", tmp_path / "b"),
+        lambda: store.read_mapped("jobs/c"),
     ):
         with pytest.raises(DamagedError):
             read()

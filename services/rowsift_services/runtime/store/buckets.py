@@ -1,14 +1,20 @@
 """Objects in a folder or on S3, where every write is atomic. Requests to S3 ride out a short outage."""
 
+import errno
+import io
+import math
 import os
 import re
+import shutil
+import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 from obstore import exceptions
 from obstore.store import LocalStore, S3Store
@@ -19,9 +25,13 @@ from rowsift_services.runtime.server import metrics
 
 Answer = TypeVar("Answer")
 
-# S3 takes 10,000 parts, so this allows a file of 160 GB; and few at once keep an upload's memory small.
+# Large objects travel in parts, and few at once keep the memory small.
 _PART_BYTES = 16 << 20
 _PARTS_AT_ONCE = 3
+# S3's limit. A file of over 160 GB needs larger parts.
+_MAX_PARTS = 10_000
+# Up to this size an object travels in one request.
+_WHOLE_BYTES = 2 * _PART_BYTES
 # How long requests are repeated. A store that has never answered is more likely misnamed than restarting.
 _FIRST_OUTAGE_SECONDS = 15
 _OUTAGE_SECONDS = 60
@@ -48,7 +58,8 @@ def _open_s3(url: str) -> S3Store:
     try:
         return S3Store.from_url(
             url.rstrip("/"),
-            client_options={"allow_http": True, "timeout": "60s", "connect_timeout": "5s"},
+            # `timeout` covers a whole response, however steadily it arrives. Only silence is a sign of an outage.
+            client_options={"allow_http": True, "connect_timeout": "5s", "read_timeout": "60s", "timeout": "1h"},
             # These retries save the parts of an upload. `Bucket` itself repeats whole requests.
             retry_config={"max_retries": 6, "retry_timeout": timedelta(seconds=10)},
         )
@@ -77,7 +88,23 @@ class Bucket:
         )
 
     def get(self, key: str) -> bytes | None:
-        return self._unless_missing(lambda: self._objects.get(key).bytes().to_bytes())
+        """Return an object's bytes, or None if there is no such object."""
+
+        def get_if_small() -> bytes | None:
+            response = self._objects.get(key)
+            if self.remote and response.meta["size"] > _WHOLE_BYTES:
+                return None
+            return response.bytes().to_bytes()
+
+        try:
+            data = self._retry(get_if_small)
+        except FileNotFoundError:
+            return None
+        if data is not None:
+            return data
+        # In ranges, a broken connection costs one part and not the whole object.
+        buffer = io.BytesIO()
+        return buffer.getvalue() if self._copy(key, buffer) else None
 
     def exists(self, key: str) -> bool:
         return self._unless_missing(lambda: self._objects.head(key)) is not None
@@ -98,48 +125,91 @@ class Bucket:
         with self._explain_errors():
             self._put(key, chunks)
 
-    def create(self, key: str, data: bytes) -> bool:
+    def create(self, key: str, data: bytes | Path) -> bool:
         """Write the key unless it exists. Of several racing writers, at most one gets True."""
+        if isinstance(self._location, Path) and isinstance(data, Path):
+            return _link_unless_exists(data, self._location / key)
         # A conditional write cannot go in parts. Only a shard's record is this large, and any writer's copy will do.
-        if self.remote and len(data) > 2 * _PART_BYTES:
+        if self.remote and _size_of(data) > _WHOLE_BYTES:
             if self.exists(key):
                 return False
             self.put(key, data)
             return True
-        try:
-            self._retry(lambda: self._objects.put(key, data, mode="create"))
-        except exceptions.AlreadyExistsError:
-            return False
-        return True
+        return self._retry(lambda: self._put_unless_exists(key, data))
 
     def delete(self, key: str) -> None:
         self._unless_missing(lambda: self._objects.delete(key))
 
     def download(self, key: str, path: Path) -> bool:
-        """Copy one version of an object into a file, and return whether there is such an object."""
+        """Copy an object into a file, and return whether there is such an object."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            is_found = self._copy(key, file)
+        if not is_found:
+            path.unlink()
+        return is_found
+
+    @contextmanager
+    def open(self, key: str, copies_folder: Path) -> Iterator[BinaryIO | None]:
+        """Open an object as a local file, or yield None if there is no such object.
+
+        An object on S3 is copied into a file with no name, so that even a killed process leaves nothing behind.
+        """
+        if isinstance(self._location, Path):
+            try:
+                stored_file = (self._location / key).open("rb")
+            except FileNotFoundError:
+                yield None
+                return
+            with stored_file:
+                yield stored_file
+        else:
+            with tempfile.TemporaryFile(dir=copies_folder) as copy:
+                yield copy if self._copy(key, copy) else None
+
+    def _copy(self, key: str, file: BinaryIO) -> bool:
+        """Write one version of an object to an open file, and return whether there is such an object."""
         while (meta := self._unless_missing(lambda: self._objects.head(key))) is not None:
             # If it is replaced or deleted on the way, the copy starts again.
             with suppress(exceptions.PreconditionError, FileNotFoundError):
-                self._copy(key, meta["e_tag"], meta["size"], path)
+                self._copy_version(key, meta["e_tag"], meta["size"], file)
                 return True
         return False
 
-    def _copy(self, key: str, version: str | None, size: int, path: Path) -> None:
+    def _copy_version(self, key: str, version: str | None, size: int, file: BinaryIO) -> None:
+        file_lock = threading.Lock()
+
         def copy_part(start: int) -> None:
             span = (start, min(start + _PART_BYTES, size))
             data = self._retry(lambda: self._objects.get(key, options={"range": span, "if_match": version}).bytes())
-            with path.open("r+b") as file:
+            with file_lock:
                 file.seek(start)
                 file.write(data)
 
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(b"")
+        file.truncate(0)
         with ThreadPoolExecutor(_PARTS_AT_ONCE) as threads:
             for _ in threads.map(copy_part, range(0, size, _PART_BYTES)):
                 pass
+        file.flush()
 
     def _put(self, key: str, data: bytes | Path | Iterable[bytes]) -> None:
-        self._objects.put(key, data, chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE)
+        part_bytes = _PART_BYTES
+        if isinstance(data, bytes | Path):
+            part_bytes = max(part_bytes, math.ceil(_size_of(data) / _MAX_PARTS))
+        self._objects.put(key, data, chunk_size=part_bytes, max_concurrency=_PARTS_AT_ONCE)
+
+    def _put_unless_exists(self, key: str, data: bytes | Path) -> bool:
+        try:
+            self._objects.put(key, data, mode="create")
+        except exceptions.AlreadyExistsError:
+            # obstore raises this for S3's 409 too, which only says that another request for the key was under way.
+            if self.remote and not self.exists(key):
+                raise Interrupted(
+                    f"The store at {self._location} keeps reporting a conflict for {key}, which does not exist. Run "
+                    "the same command to resume."
+                ) from None
+            return False
+        return True
 
     def _unless_missing(self, request: Callable[[], Answer]) -> Answer | None:
         try:
@@ -182,6 +252,27 @@ class Bucket:
                 f"The store at {self._location} does not answer: {_gist(error)} Check it and AWS_ENDPOINT_URL, and "
                 "run the same command to resume."
             ) from None
+
+
+def _size_of(data: bytes | Path) -> int:
+    return data.stat().st_size if isinstance(data, Path) else len(data)
+
+
+def _link_unless_exists(source: Path, destination: Path) -> bool:
+    """Give a file a second name unless that name is taken, and return whether it was free."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        destination.hardlink_to(source)
+    except FileExistsError:
+        return False
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        # The source is on another disk. obstore does not list a name that ends in # and digits.
+        with tempfile.NamedTemporaryFile(dir=destination.parent, suffix="#0") as copy:
+            shutil.copy(source, copy.name)
+            return _link_unless_exists(Path(copy.name), destination)
+    return True
 
 
 def _is_refusal(error: Exception) -> bool:

@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import json
+import mmap
 import os
 import re
 import time
@@ -12,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from rowsift._shared.places import is_url, store_folder
 from rowsift._shared.wire import file_digest
@@ -24,6 +25,7 @@ from rowsift_services.runtime.store.buckets import Bucket
 Answer = TypeVar("Answer")
 
 _SEAL_BYTES = 66
+_READ_BYTES = 1 << 20
 # How long this machine keeps its copy of a blob on S3 that nothing reads.
 _CACHE_SECONDS = 7 * 86400
 
@@ -46,6 +48,23 @@ def map_concurrently(request: Callable[[str], Answer], keys: Iterable[str]) -> l
 def _seal(key: str, digest: str) -> bytes:
     """Return the checksum line that ends a record. A blob needs none, since its name is its digest."""
     return f"\n{digest_of(f'{key} {digest}'.encode())}\n".encode()
+
+
+def _append_seal(key: str, path: Path) -> None:
+    """Make a file into a record, by adding its checksum line."""
+    seal = _seal(key, file_digest(path))
+    with path.open("ab") as file:
+        file.write(seal)
+
+
+def _checked_size(key: str, file: BinaryIO) -> int | None:
+    """Return the size of a record's file without its checksum line, or None if the checksum is wrong."""
+    size = max(0, file.seek(0, os.SEEK_END) - _SEAL_BYTES)
+    file.seek(0)
+    hasher = hashlib.sha256()
+    for start in range(0, size, _READ_BYTES):
+        hasher.update(file.read(min(_READ_BYTES, size - start)))
+    return size if file.read() == _seal(key, hasher.hexdigest()) else None
 
 
 class Store:
@@ -101,20 +120,39 @@ class Store:
         if not self.bucket.download(key, path):
             return False
         with path.open("r+b") as file:
-            end = file.seek(max(0, path.stat().st_size - _SEAL_BYTES))
-            seal = file.read()
-            file.truncate(end)
-        if seal != _seal(key, file_digest(path)):
-            raise self._drop_damaged(key)
+            size = _checked_size(key, file)
+            if size is None:
+                raise self._drop_damaged(key)
+            file.truncate(size)
         return True
+
+    def read_mapped(self, key: str) -> memoryview | None:
+        """Return a record as a memory-mapped file, or None if there is none. A damaged one is dropped, and raises.
+
+        A folder's record is mapped where it lies. One on S3 is downloaded, and that copy goes with the last reference
+        to the view. The view outlives the record's deletion, and writing to it changes nothing in the store.
+        """
+        with self.bucket.open(key, self.root) as file:
+            if file is None:
+                return None
+            size = _checked_size(key, file)
+            if size is None:
+                raise self._drop_damaged(key)
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        return memoryview(mapped)[:size]
 
     def write_file(self, key: str, path: Path) -> None:
         """Move a file into the store, as a record."""
-        seal = _seal(key, file_digest(path))
-        with path.open("ab") as file:
-            file.write(seal)
+        _append_seal(key, path)
         self.bucket.put(key, path)
         path.unlink()
+
+    def create_file(self, key: str, path: Path) -> bool:
+        """Move a file into the store unless the key exists, and return whether it did not. The file goes either way."""
+        _append_seal(key, path)
+        is_created = self.bucket.create(key, path)
+        path.unlink()
+        return is_created
 
     def exists(self, key: str) -> bool:
         return self.bucket.exists(key)
