@@ -70,9 +70,12 @@ def test_a_mapped_record_outlives_its_deletion_and_then_leaves_nothing(store):
         return [area.path for area in psutil.Process().memory_maps() if area.path.startswith(str(store.root))]
 
     store.write("a/record", b"rows")
+    small_view = store.read_mapped("a/record")
+    assert small_view == b"rows" and not files_held()
+    store.write("a/record", b"rows" * (2 << 20))
     view = store.read_mapped("a/record")
     store.delete("a/record")
-    assert view == b"rows" and files_held()
+    assert view[-4:] == b"rows" and files_held()
     del view
     assert not files_held()
     assert not [path for path in store.root.rglob("*") if path.is_file()]

@@ -26,6 +26,7 @@ Answer = TypeVar("Answer")
 
 _SEAL_BYTES = 66
 _READ_BYTES = 1 << 20
+_MIN_MAPPED_BYTES = 4 << 20
 # How long this machine keeps its copy of a blob on S3 that nothing reads.
 _CACHE_SECONDS = 7 * 86400
 
@@ -130,7 +131,8 @@ class Store:
         """Return a record as a memory-mapped file, or None if there is none. A damaged one is dropped, and raises.
 
         A folder's record is mapped where it lies. One on S3 is downloaded, and that copy goes with the last reference
-        to the view. The view outlives the record's deletion, and writing to it changes nothing in the store.
+        to the view. A small one is simply read. The view outlives the record's deletion, and writing to it changes
+        nothing in the store.
         """
         with self.bucket.open(key, self.root) as file:
             if file is None:
@@ -138,6 +140,10 @@ class Store:
             size = _checked_size(key, file)
             if size is None:
                 raise self._drop_damaged(key)
+            # Each map holds a file descriptor, and a job may have thousands of small records open at once.
+            if size < _MIN_MAPPED_BYTES:
+                file.seek(0)
+                return memoryview(bytearray(file.read(size)))
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         return memoryview(mapped)[:size]
 
