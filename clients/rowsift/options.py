@@ -83,6 +83,8 @@ Amount = int | float | str
 
 # The floating-point type that a model runs in.
 Precision = Literal["auto", "float32", "bfloat16", "float64"]
+# The format into which a model's frozen weights are compressed.
+Quantization = Literal["nf4"]
 # How a row's scores for several references become one.
 Aggregate = Literal["mean", "max", "pooled", "group", "matrix"]
 # How a model answers a test item.
@@ -139,9 +141,26 @@ class PrecisionOptions(TypedDict, total=False):
     """The numbers that a model computes with."""
 
     precision: Annotated[Precision, Option("The floating-point type that the model runs in.", default="auto")]
+    quantization: Annotated[
+        Quantization | None,
+        Option("Hold the model's weights in 4 bits, which saves memory and changes results."),
+    ]
 
 
-class BatchOptions(TypedDict, total=False):
+class MemoryOptions(TypedDict, total=False):
+    """How much memory a model may use."""
+
+    device_memory: Annotated[
+        str | int | None,
+        Option(
+            "The most memory to use on each GPU, or on a CPU in the process that holds the model, such as 24GB.",
+            when_unset="all of it",
+            metavar="SIZE",
+        ),
+    ]
+
+
+class BatchOptions(MemoryOptions, total=False):
     """How much a device works on at once. It changes speed and memory, and results only by rounding."""
 
     batch_tokens: Annotated[int | None, Option("The most tokens in a batch. Lower it to save memory.", minimum=1)]
@@ -428,7 +447,7 @@ class EvalOptions(RobustnessOptions, total=False):
     ]
 
 
-class VerifyOptions(VerifierOptions, ColumnOptions, PrecisionOptions, CacheOptions, total=False):
+class VerifyOptions(VerifierOptions, ColumnOptions, PrecisionOptions, MemoryOptions, CacheOptions, total=False):
     """The options of `verify`."""
 
 
@@ -536,7 +555,7 @@ class CleanOptions(ExperimentOptions, total=False):
     ]
 
 
-class DemoOptions(PrecisionOptions, CacheOptions, total=False):
+class DemoOptions(PrecisionOptions, MemoryOptions, CacheOptions, total=False):
     """The options of `demo`."""
 
 

@@ -5,10 +5,10 @@ from typing import TypeVar, Unpack, overload
 
 from rowsift._client.base import ClientBase
 from rowsift._io import in_memory, outputs
-from rowsift._io.sources import as_path, model_inputs, several
+from rowsift._io.sources import as_path, endpoint_name, model_inputs, several
 from rowsift._run import fields
 from rowsift._run.artifact import Artifact, check_model_folder
-from rowsift._run.messages import encoding_message
+from rowsift._run.messages import encoding_message, running_fields
 from rowsift._run.run import Run
 from rowsift._shared.option_groups import pick, pick_given, resolve
 from rowsift._shared.places import expanded
@@ -105,7 +105,8 @@ class PipelineMethods(ClientBase):
             model=model,
             checkpoints=checkpoints,
             scoring=_scoring.scoring_fields(options),
-            running={"precision": options["precision"], "encoding": encoding_message(options)},
+            running=running_fields(options, encoding_message(options)),
+            is_only_step=True,
         )
         return _save(_scoring.make_scorer(run, config).score(run, rows, references), output)
 
@@ -191,6 +192,7 @@ class PipelineMethods(ClientBase):
             "data": rows,
             "model": run.read_model(model),
             "precision": options["precision"],
+            "quantization": options["quantization"],
             "encoding": encoding_message(options),
         }
         if not options["each_epoch"]:
@@ -262,7 +264,13 @@ class PipelineMethods(ClientBase):
         inputs = [*_evaluation.strip_modes(sources), options["predictions"], options["examples"], *variant_sets]
         _check_outputs(options, inputs, models, output, options["report"])
         run = self._start_run(options)
-        running: fields.EvaluateFields = {"precision": options["precision"], "encoding": encoding_message(options)}
+        running: fields.EvaluateFields = {
+            "precision": options["precision"],
+            "quantization": options["quantization"],
+            "encoding": encoding_message(options),
+        }
+        if all(endpoint_name(source) for source in models):
+            run.notice_no_model("No model runs here", options["quantization"])
         benchmarks = [benchmark.with_spec(running) for benchmark in _evaluation.read_benchmarks(run, sources, options)]
         if variant_sets:
             measured = _robustness.evaluate_with_variants(run, benchmarks[0], models, options)
@@ -335,8 +343,7 @@ def _read_gradient_fields(
         "pool": rows,
         "model": run.read_model(model),
         "parameters": options["parameters"],
-        "precision": options["precision"],
-        "encoding": encoding,
+        **running_fields(options, encoding),
     }
 
 

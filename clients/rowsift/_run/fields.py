@@ -20,6 +20,7 @@ class RunningFields(TypedDict, total=False):
     """How a model is loaded, and how rows become its tokens."""
 
     precision: str | None
+    quantization: str | None
     encoding: Encoding | None
 
 
@@ -212,6 +213,7 @@ class AugmentFields(TypedDict, total=False):
     temperature: float | None
     seed: int | None
     precision: str | None
+    quantization: str | None
 
 
 class VerifyFields(TypedDict, total=False):

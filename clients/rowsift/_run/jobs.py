@@ -53,6 +53,18 @@ class RunBase:
         """The number of devices that this run may use at once."""
         return self._execution.workers or 1
 
+    @property
+    def device_memory(self) -> int | None:
+        """The most bytes that a job may use on each device, if the user has set a limit."""
+        return self._execution.device_memory or None
+
+    def notice_no_model(self, cause: str, quantization: str | None) -> None:
+        """Say that the settings about a model's memory are ignored, if any is given. `cause` is a clause on why."""
+        settings = {"--quantization": quantization, "--device-memory": self.device_memory}
+        flags = [flag for flag, value in settings.items() if value]
+        if flags:
+            self.notice(f"{cause}, so {' and '.join(flags)} {'is' if len(flags) == 1 else 'are'} ignored.")
+
     def quiet(self) -> Self:
         """Return a view that drops its notices, for steps that would only repeat what the workflow reports."""
         view = copy.copy(self)

@@ -7,9 +7,11 @@ from google.protobuf.message import Message
 
 from rowsift._io import sources
 from rowsift._run.artifact import Artifact
+from rowsift._run.fields import RunningFields
 from rowsift._shared.option_groups import pick
+from rowsift._shared.sizes import parse_size
 from rowsift.errors import InputError
-from rowsift.options import EncodingOptions, ExecutionOptions, StrPath
+from rowsift.options import EncodingOptions, ExecutionOptions, PrecisionOptions, StrPath
 from rowsift.v1 import common_pb2
 
 M = TypeVar("M", bound=Message)
@@ -41,7 +43,15 @@ def _artifacts_as_ids(value: object) -> object:
 
 def execution_message(options: Mapping[str, object]) -> common_pb2.Execution:
     """Make the message for those of a command's options that say how its jobs run."""
-    return build(common_pb2.Execution, **pick(ExecutionOptions, options))
+    fields = pick(ExecutionOptions, options)
+    if fields["device_memory"] is not None:
+        fields["device_memory"] = parse_size("--device-memory", fields["device_memory"])
+    return build(common_pb2.Execution, **fields)
+
+
+def running_fields(options: PrecisionOptions, encoding: common_pb2.Encoding) -> RunningFields:
+    """Return the fields that say how a job's model is loaded, and how rows become its tokens."""
+    return {"precision": options["precision"], "quantization": options["quantization"], "encoding": encoding}
 
 
 def encoding_message(options: Mapping[str, object]) -> common_pb2.Encoding:

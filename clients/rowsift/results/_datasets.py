@@ -166,6 +166,8 @@ class ScoresSummary(TypedDict):
     """The names of the groups of references, if each group has a score of its own."""
     precision: NotRequired[str]
     """The number format that the model ran in, if the method runs one."""
+    quantization: NotRequired[str]
+    """The format that the model's frozen weights were compressed into, if they were."""
     tokens: NotRequired[int]
     """How many of the pool's tokens the model read."""
     cut: NotRequired[int]
@@ -183,6 +185,8 @@ class IndexSummary(TypedDict):
     """How many of them could not be indexed."""
     bytes: int
     """The size of the index."""
+    quantization: NotRequired[str]
+    """The format that the model's frozen weights were compressed into, if they were."""
 
 
 class TraceSummary(TypedDict):
@@ -194,3 +198,5 @@ class TraceSummary(TypedDict):
     """How many rows the pool has."""
     shortlist: int | None
     """How many rows the index proposed for exact scoring, or null if every row was scored exactly."""
+    quantization: NotRequired[str]
+    """The format that the model's frozen weights were compressed into, if they were."""

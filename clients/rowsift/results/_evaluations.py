@@ -40,6 +40,8 @@ class EvaluationFields(QuestioningFields):
     """For a loss: how many tokens it is the mean over."""
     precision: NotRequired[str]
     """The number format that the model ran in, if it ran here."""
+    quantization: NotRequired[str]
+    """The format that the model's frozen weights were compressed into, if they were."""
     endpoint_model: NotRequired[str]
     """The name of the model, if it is hosted elsewhere."""
 

@@ -55,6 +55,8 @@ class TrainedModelSummary(ModelSummary):
     """The loss of the last step."""
     precision: str
     """The number format that it was trained in."""
+    quantization: NotRequired[str]
+    """The format that the model's frozen weights were compressed into, if they were."""
 
 
 class RegressorSummary(ModelSummary):

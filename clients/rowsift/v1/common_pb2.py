@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rowsift/v1/common.proto\x12\nrowsift.v1\"\x8b\x01\n\tExecution\x12\x19\n\x0c\x62\x61tch_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x07workers\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x1c\n\x0f\x63oncurrent_jobs\x18\x03 \x01(\rH\x02\x88\x01\x01\x42\x0f\n\r_batch_tokensB\n\n\x08_workersB\x12\n\x10_concurrent_jobs\"\x90\x01\n\x08\x45ncoding\x12\x15\n\x08template\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x17\n\nmax_length\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x10\n\x03\x65os\x18\x03 \x01(\x08H\x02\x88\x01\x01\x12\x13\n\x06system\x18\x04 \x01(\tH\x03\x88\x01\x01\x42\x0b\n\t_templateB\r\n\x0b_max_lengthB\x06\n\x04_eosB\t\n\x07_systemb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rowsift/v1/common.proto\x12\nrowsift.v1\"\xb9\x01\n\tExecution\x12\x19\n\x0c\x62\x61tch_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x07workers\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x1c\n\x0f\x63oncurrent_jobs\x18\x03 \x01(\rH\x02\x88\x01\x01\x12\x1a\n\rdevice_memory\x18\x04 \x01(\x04H\x03\x88\x01\x01\x42\x0f\n\r_batch_tokensB\n\n\x08_workersB\x12\n\x10_concurrent_jobsB\x10\n\x0e_device_memory\"\x90\x01\n\x08\x45ncoding\x12\x15\n\x08template\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x17\n\nmax_length\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x10\n\x03\x65os\x18\x03 \x01(\x08H\x02\x88\x01\x01\x12\x13\n\x06system\x18\x04 \x01(\tH\x03\x88\x01\x01\x42\x0b\n\t_templateB\r\n\x0b_max_lengthB\x06\n\x04_eosB\t\n\x07_systemb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,7 +32,7 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rowsift.v1.common_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_EXECUTION']._serialized_start=40
-  _globals['_EXECUTION']._serialized_end=179
-  _globals['_ENCODING']._serialized_start=182
-  _globals['_ENCODING']._serialized_end=326
+  _globals['_EXECUTION']._serialized_end=225
+  _globals['_ENCODING']._serialized_start=228
+  _globals['_ENCODING']._serialized_end=372
 # @@protoc_insertion_point(module_scope)

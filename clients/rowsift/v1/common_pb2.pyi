@@ -41,6 +41,7 @@ class Execution(_message.Message):
     BATCH_TOKENS_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
     CONCURRENT_JOBS_FIELD_NUMBER: _builtins.int
+    DEVICE_MEMORY_FIELD_NUMBER: _builtins.int
     batch_tokens: _builtins.int
     """The most tokens in one batch, padding included. A longer row runs alone. Default: 1,024 on a CPU, 8,192 on a GPU."""
     workers: _builtins.int
@@ -51,27 +52,37 @@ class Execution(_message.Message):
     """How many training jobs the caller runs side by side, this one included. On a host without GPUs, each gets that
     share of the cores. Default: 1.
     """
+    device_memory: _builtins.int
+    """The most bytes to use on each GPU, or on a CPU the most resident memory of the process that holds the model. If
+    "auto" precision or a default cannot fit in it, another value is put into the spec, with a notice, before the id is
+    hashed. Default: all of the device's memory.
+    """
     def __init__(
         self,
         *,
         batch_tokens: _builtins.int | None = ...,
         workers: _builtins.int | None = ...,
         concurrent_jobs: _builtins.int | None = ...,
+        device_memory: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_batch_tokens", b"_batch_tokens", "_concurrent_jobs", b"_concurrent_jobs", "_workers", b"_workers", "batch_tokens", b"batch_tokens", "concurrent_jobs", b"concurrent_jobs", "workers", b"workers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_batch_tokens", b"_batch_tokens", "_concurrent_jobs", b"_concurrent_jobs", "_device_memory", b"_device_memory", "_workers", b"_workers", "batch_tokens", b"batch_tokens", "concurrent_jobs", b"concurrent_jobs", "device_memory", b"device_memory", "workers", b"workers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_batch_tokens", b"_batch_tokens", "_concurrent_jobs", b"_concurrent_jobs", "_workers", b"_workers", "batch_tokens", b"batch_tokens", "concurrent_jobs", b"concurrent_jobs", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_batch_tokens", b"_batch_tokens", "_concurrent_jobs", b"_concurrent_jobs", "_device_memory", b"_device_memory", "_workers", b"_workers", "batch_tokens", b"batch_tokens", "concurrent_jobs", b"concurrent_jobs", "device_memory", b"device_memory", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__batch_tokens: _TypeAlias = _typing.Literal["batch_tokens"]  # noqa: Y015
     _WhichOneofArgType__batch_tokens: _TypeAlias = _typing.Literal["_batch_tokens", b"_batch_tokens"]  # noqa: Y015
     _WhichOneofReturnType__concurrent_jobs: _TypeAlias = _typing.Literal["concurrent_jobs"]  # noqa: Y015
     _WhichOneofArgType__concurrent_jobs: _TypeAlias = _typing.Literal["_concurrent_jobs", b"_concurrent_jobs"]  # noqa: Y015
+    _WhichOneofReturnType__device_memory: _TypeAlias = _typing.Literal["device_memory"]  # noqa: Y015
+    _WhichOneofArgType__device_memory: _TypeAlias = _typing.Literal["_device_memory", b"_device_memory"]  # noqa: Y015
     _WhichOneofReturnType__workers: _TypeAlias = _typing.Literal["workers"]  # noqa: Y015
     _WhichOneofArgType__workers: _TypeAlias = _typing.Literal["_workers", b"_workers"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__batch_tokens) -> _WhichOneofReturnType__batch_tokens | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__concurrent_jobs) -> _WhichOneofReturnType__concurrent_jobs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__device_memory) -> _WhichOneofReturnType__device_memory | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__workers) -> _WhichOneofReturnType__workers | None: ...
 

@@ -40,6 +40,7 @@ class EvaluateSpec(_message.Message):
     ENCODING_FIELD_NUMBER: _builtins.int
     GRADER_FIELD_NUMBER: _builtins.int
     GRADER_OPTIONS_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
     benchmark: _builtins.str
     """The id of the dataset of test items."""
     model: _builtins.str
@@ -66,6 +67,8 @@ class EvaluateSpec(_message.Message):
     """What grades a generated free answer: "exact", "number", "regex" or a plug-in. Default: the built-in rules for a
     question, and "exact" for a conversation's last reply.
     """
+    quantization: _builtins.str
+    """"nf4" holds the model's frozen weights in 4 bits. Default: they are held as they were saved."""
     @_builtins.property
     def encoding(self) -> _common_pb2.Encoding:
         """How items become tokens. An item that is too long loses its start, and end-of-text is never scored; but for loss,
@@ -92,10 +95,11 @@ class EvaluateSpec(_message.Message):
         encoding: _common_pb2.Encoding | None = ...,
         grader: _builtins.str | None = ...,
         grader_options: _struct_pb2.Struct | None = ...,
+        quantization: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_examples", b"_examples", "_grader", b"_grader", "_limit", b"_limit", "_max_new_tokens", b"_max_new_tokens", "_mode", b"_mode", "_precision", b"_precision", "_shots", b"_shots", "encoding", b"encoding", "endpoint", b"endpoint", "examples", b"examples", "grader", b"grader", "grader_options", b"grader_options", "limit", b"limit", "max_new_tokens", b"max_new_tokens", "mode", b"mode", "model", b"model", "precision", b"precision", "predictions", b"predictions", "shots", b"shots", "subject", b"subject"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_examples", b"_examples", "_grader", b"_grader", "_limit", b"_limit", "_max_new_tokens", b"_max_new_tokens", "_mode", b"_mode", "_precision", b"_precision", "_quantization", b"_quantization", "_shots", b"_shots", "encoding", b"encoding", "endpoint", b"endpoint", "examples", b"examples", "grader", b"grader", "grader_options", b"grader_options", "limit", b"limit", "max_new_tokens", b"max_new_tokens", "mode", b"mode", "model", b"model", "precision", b"precision", "predictions", b"predictions", "quantization", b"quantization", "shots", b"shots", "subject", b"subject"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_examples", b"_examples", "_grader", b"_grader", "_limit", b"_limit", "_max_new_tokens", b"_max_new_tokens", "_mode", b"_mode", "_precision", b"_precision", "_shots", b"_shots", "benchmark", b"benchmark", "encoding", b"encoding", "endpoint", b"endpoint", "examples", b"examples", "grader", b"grader", "grader_options", b"grader_options", "limit", b"limit", "max_new_tokens", b"max_new_tokens", "mode", b"mode", "model", b"model", "precision", b"precision", "predictions", b"predictions", "shots", b"shots", "subject", b"subject"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_examples", b"_examples", "_grader", b"_grader", "_limit", b"_limit", "_max_new_tokens", b"_max_new_tokens", "_mode", b"_mode", "_precision", b"_precision", "_quantization", b"_quantization", "_shots", b"_shots", "benchmark", b"benchmark", "encoding", b"encoding", "endpoint", b"endpoint", "examples", b"examples", "grader", b"grader", "grader_options", b"grader_options", "limit", b"limit", "max_new_tokens", b"max_new_tokens", "mode", b"mode", "model", b"model", "precision", b"precision", "predictions", b"predictions", "quantization", b"quantization", "shots", b"shots", "subject", b"subject"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__examples: _TypeAlias = _typing.Literal["examples"]  # noqa: Y015
     _WhichOneofArgType__examples: _TypeAlias = _typing.Literal["_examples", b"_examples"]  # noqa: Y015
@@ -109,6 +113,8 @@ class EvaluateSpec(_message.Message):
     _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015
     _WhichOneofReturnType__precision: _TypeAlias = _typing.Literal["precision"]  # noqa: Y015
     _WhichOneofArgType__precision: _TypeAlias = _typing.Literal["_precision", b"_precision"]  # noqa: Y015
+    _WhichOneofReturnType__quantization: _TypeAlias = _typing.Literal["quantization"]  # noqa: Y015
+    _WhichOneofArgType__quantization: _TypeAlias = _typing.Literal["_quantization", b"_quantization"]  # noqa: Y015
     _WhichOneofReturnType__shots: _TypeAlias = _typing.Literal["shots"]  # noqa: Y015
     _WhichOneofArgType__shots: _TypeAlias = _typing.Literal["_shots", b"_shots"]  # noqa: Y015
     _WhichOneofReturnType_subject: _TypeAlias = _typing.Literal["model", "endpoint", "predictions"]  # noqa: Y015
@@ -125,6 +131,8 @@ class EvaluateSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__mode) -> _WhichOneofReturnType__mode | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__precision) -> _WhichOneofReturnType__precision | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__quantization) -> _WhichOneofReturnType__quantization | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__shots) -> _WhichOneofReturnType__shots | None: ...
     @_typing.overload

@@ -39,6 +39,7 @@ class ScoreSpec(_message.Message):
     CHECKPOINTS_FIELD_NUMBER: _builtins.int
     BLOCK_FIELD_NUMBER: _builtins.int
     WHOLE_ROWS_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     """The id of the dataset to score."""
     references: _builtins.str
@@ -67,6 +68,8 @@ class ScoreSpec(_message.Message):
     """If true, encoding.max_length does not cut long rows, but is the size of the overlapping windows in which they are
     read whole. Without max_length, long rows are always read whole.
     """
+    quantization: _builtins.str
+    """"nf4" holds the model's frozen weights in 4 bits. Default: they are held as they were saved."""
     @_builtins.property
     def options(self) -> _struct_pb2.Struct:
         """The method's own settings. Unknown keys are refused."""
@@ -94,10 +97,11 @@ class ScoreSpec(_message.Message):
         checkpoints: _abc.Iterable[_builtins.str] | None = ...,
         block: _builtins.int | None = ...,
         whole_rows: _builtins.bool | None = ...,
+        quantization: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_aggregate", b"_aggregate", "_block", b"_block", "_method", b"_method", "_model", b"_model", "_parameters", b"_parameters", "_precision", b"_precision", "_references", b"_references", "_whole_rows", b"_whole_rows", "aggregate", b"aggregate", "block", b"block", "encoding", b"encoding", "method", b"method", "model", b"model", "options", b"options", "parameters", b"parameters", "precision", b"precision", "references", b"references", "whole_rows", b"whole_rows"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_aggregate", b"_aggregate", "_block", b"_block", "_method", b"_method", "_model", b"_model", "_parameters", b"_parameters", "_precision", b"_precision", "_quantization", b"_quantization", "_references", b"_references", "_whole_rows", b"_whole_rows", "aggregate", b"aggregate", "block", b"block", "encoding", b"encoding", "method", b"method", "model", b"model", "options", b"options", "parameters", b"parameters", "precision", b"precision", "quantization", b"quantization", "references", b"references", "whole_rows", b"whole_rows"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_aggregate", b"_aggregate", "_block", b"_block", "_method", b"_method", "_model", b"_model", "_parameters", b"_parameters", "_precision", b"_precision", "_references", b"_references", "_whole_rows", b"_whole_rows", "aggregate", b"aggregate", "block", b"block", "checkpoints", b"checkpoints", "encoding", b"encoding", "method", b"method", "model", b"model", "options", b"options", "parameters", b"parameters", "pool", b"pool", "precision", b"precision", "references", b"references", "whole_rows", b"whole_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_aggregate", b"_aggregate", "_block", b"_block", "_method", b"_method", "_model", b"_model", "_parameters", b"_parameters", "_precision", b"_precision", "_quantization", b"_quantization", "_references", b"_references", "_whole_rows", b"_whole_rows", "aggregate", b"aggregate", "block", b"block", "checkpoints", b"checkpoints", "encoding", b"encoding", "method", b"method", "model", b"model", "options", b"options", "parameters", b"parameters", "pool", b"pool", "precision", b"precision", "quantization", b"quantization", "references", b"references", "whole_rows", b"whole_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__aggregate: _TypeAlias = _typing.Literal["aggregate"]  # noqa: Y015
     _WhichOneofArgType__aggregate: _TypeAlias = _typing.Literal["_aggregate", b"_aggregate"]  # noqa: Y015
@@ -111,6 +115,8 @@ class ScoreSpec(_message.Message):
     _WhichOneofArgType__parameters: _TypeAlias = _typing.Literal["_parameters", b"_parameters"]  # noqa: Y015
     _WhichOneofReturnType__precision: _TypeAlias = _typing.Literal["precision"]  # noqa: Y015
     _WhichOneofArgType__precision: _TypeAlias = _typing.Literal["_precision", b"_precision"]  # noqa: Y015
+    _WhichOneofReturnType__quantization: _TypeAlias = _typing.Literal["quantization"]  # noqa: Y015
+    _WhichOneofArgType__quantization: _TypeAlias = _typing.Literal["_quantization", b"_quantization"]  # noqa: Y015
     _WhichOneofReturnType__references: _TypeAlias = _typing.Literal["references"]  # noqa: Y015
     _WhichOneofArgType__references: _TypeAlias = _typing.Literal["_references", b"_references"]  # noqa: Y015
     _WhichOneofReturnType__whole_rows: _TypeAlias = _typing.Literal["whole_rows"]  # noqa: Y015
@@ -127,6 +133,8 @@ class ScoreSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__parameters) -> _WhichOneofReturnType__parameters | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__precision) -> _WhichOneofReturnType__precision | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__quantization) -> _WhichOneofReturnType__quantization | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__references) -> _WhichOneofReturnType__references | None: ...
     @_typing.overload
@@ -324,6 +332,7 @@ class IndexSpec(_message.Message):
     PRECISION_FIELD_NUMBER: _builtins.int
     ENCODING_FIELD_NUMBER: _builtins.int
     DIMENSIONS_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     """The id of the dataset."""
     model: _builtins.str
@@ -334,6 +343,8 @@ class IndexSpec(_message.Message):
     """"auto" (default), which is "float32"; "bfloat16" or "float64"."""
     dimensions: _builtins.int
     """The length of a row's sketch, from 64 to 131,072. Default: 7,936."""
+    quantization: _builtins.str
+    """As in ScoreSpec."""
     @_builtins.property
     def encoding(self) -> _common_pb2.Encoding:
         """How rows become tokens."""
@@ -347,10 +358,11 @@ class IndexSpec(_message.Message):
         precision: _builtins.str | None = ...,
         encoding: _common_pb2.Encoding | None = ...,
         dimensions: _builtins.int | None = ...,
+        quantization: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_parameters", b"_parameters", "_precision", b"_precision", "dimensions", b"dimensions", "encoding", b"encoding", "parameters", b"parameters", "precision", b"precision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_parameters", b"_parameters", "_precision", b"_precision", "_quantization", b"_quantization", "dimensions", b"dimensions", "encoding", b"encoding", "parameters", b"parameters", "precision", b"precision", "quantization", b"quantization"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_parameters", b"_parameters", "_precision", b"_precision", "dimensions", b"dimensions", "encoding", b"encoding", "model", b"model", "parameters", b"parameters", "pool", b"pool", "precision", b"precision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_parameters", b"_parameters", "_precision", b"_precision", "_quantization", b"_quantization", "dimensions", b"dimensions", "encoding", b"encoding", "model", b"model", "parameters", b"parameters", "pool", b"pool", "precision", b"precision", "quantization", b"quantization"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dimensions: _TypeAlias = _typing.Literal["dimensions"]  # noqa: Y015
     _WhichOneofArgType__dimensions: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions"]  # noqa: Y015
@@ -358,12 +370,16 @@ class IndexSpec(_message.Message):
     _WhichOneofArgType__parameters: _TypeAlias = _typing.Literal["_parameters", b"_parameters"]  # noqa: Y015
     _WhichOneofReturnType__precision: _TypeAlias = _typing.Literal["precision"]  # noqa: Y015
     _WhichOneofArgType__precision: _TypeAlias = _typing.Literal["_precision", b"_precision"]  # noqa: Y015
+    _WhichOneofReturnType__quantization: _TypeAlias = _typing.Literal["quantization"]  # noqa: Y015
+    _WhichOneofArgType__quantization: _TypeAlias = _typing.Literal["_quantization", b"_quantization"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__dimensions) -> _WhichOneofReturnType__dimensions | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__parameters) -> _WhichOneofReturnType__parameters | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__precision) -> _WhichOneofReturnType__precision | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__quantization) -> _WhichOneofReturnType__quantization | None: ...
 
 Global___IndexSpec: _TypeAlias = IndexSpec  # noqa: Y015
 
@@ -445,6 +461,7 @@ class TraceSpec(_message.Message):
     SCORES_FIELD_NUMBER: _builtins.int
     TOP_FIELD_NUMBER: _builtins.int
     SHORTLIST_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     """The id of the dataset to search."""
     model: _builtins.str
@@ -456,13 +473,17 @@ class TraceSpec(_message.Message):
     question: _builtins.str
     """The id of a dataset with one row: the prompt and the answer."""
     index: _builtins.str
-    """The id of an index with the same pool, model, parameters and encoding. Its best rows are scored exactly."""
+    """The id of an index with the same pool, model, parameters, quantization and encoding. Its best rows are scored
+    exactly.
+    """
     scores: _builtins.str
     """The id of scores that Score gave this pool. Their top rows are taken."""
     top: _builtins.int
     """How many rows to return, at most 1,000. Default: 10."""
     shortlist: _builtins.int
     """How many of the index's best rows to score exactly. At least `top` are. Default: 200."""
+    quantization: _builtins.str
+    """As in ScoreSpec."""
     @_builtins.property
     def encoding(self) -> _common_pb2.Encoding:
         """How rows become tokens."""
@@ -480,10 +501,11 @@ class TraceSpec(_message.Message):
         scores: _builtins.str | None = ...,
         top: _builtins.int | None = ...,
         shortlist: _builtins.int | None = ...,
+        quantization: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "_parameters", b"_parameters", "_precision", b"_precision", "_scores", b"_scores", "_shortlist", b"_shortlist", "_top", b"_top", "encoding", b"encoding", "index", b"index", "parameters", b"parameters", "precision", b"precision", "scores", b"scores", "shortlist", b"shortlist", "top", b"top"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "_parameters", b"_parameters", "_precision", b"_precision", "_quantization", b"_quantization", "_scores", b"_scores", "_shortlist", b"_shortlist", "_top", b"_top", "encoding", b"encoding", "index", b"index", "parameters", b"parameters", "precision", b"precision", "quantization", b"quantization", "scores", b"scores", "shortlist", b"shortlist", "top", b"top"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "_parameters", b"_parameters", "_precision", b"_precision", "_scores", b"_scores", "_shortlist", b"_shortlist", "_top", b"_top", "encoding", b"encoding", "index", b"index", "model", b"model", "parameters", b"parameters", "pool", b"pool", "precision", b"precision", "question", b"question", "scores", b"scores", "shortlist", b"shortlist", "top", b"top"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "_parameters", b"_parameters", "_precision", b"_precision", "_quantization", b"_quantization", "_scores", b"_scores", "_shortlist", b"_shortlist", "_top", b"_top", "encoding", b"encoding", "index", b"index", "model", b"model", "parameters", b"parameters", "pool", b"pool", "precision", b"precision", "quantization", b"quantization", "question", b"question", "scores", b"scores", "shortlist", b"shortlist", "top", b"top"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__index: _TypeAlias = _typing.Literal["index"]  # noqa: Y015
     _WhichOneofArgType__index: _TypeAlias = _typing.Literal["_index", b"_index"]  # noqa: Y015
@@ -491,6 +513,8 @@ class TraceSpec(_message.Message):
     _WhichOneofArgType__parameters: _TypeAlias = _typing.Literal["_parameters", b"_parameters"]  # noqa: Y015
     _WhichOneofReturnType__precision: _TypeAlias = _typing.Literal["precision"]  # noqa: Y015
     _WhichOneofArgType__precision: _TypeAlias = _typing.Literal["_precision", b"_precision"]  # noqa: Y015
+    _WhichOneofReturnType__quantization: _TypeAlias = _typing.Literal["quantization"]  # noqa: Y015
+    _WhichOneofArgType__quantization: _TypeAlias = _typing.Literal["_quantization", b"_quantization"]  # noqa: Y015
     _WhichOneofReturnType__scores: _TypeAlias = _typing.Literal["scores"]  # noqa: Y015
     _WhichOneofArgType__scores: _TypeAlias = _typing.Literal["_scores", b"_scores"]  # noqa: Y015
     _WhichOneofReturnType__shortlist: _TypeAlias = _typing.Literal["shortlist"]  # noqa: Y015
@@ -503,6 +527,8 @@ class TraceSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__parameters) -> _WhichOneofReturnType__parameters | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__precision) -> _WhichOneofReturnType__precision | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__quantization) -> _WhichOneofReturnType__quantization | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__scores) -> _WhichOneofReturnType__scores | None: ...
     @_typing.overload

@@ -33,6 +33,7 @@ class TrainSpec(_message.Message):
     UNTIL_EPOCH_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
     KEEP_MOMENTS_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
     data: _builtins.str
     """The id of the dataset to train on."""
     model: _builtins.str
@@ -47,6 +48,8 @@ class TrainSpec(_message.Message):
     """
     keep_moments: _builtins.bool
     """Adam starts from the moments in the model's "optimizer/" files, instead of from zero. Default: false."""
+    quantization: _builtins.str
+    """"nf4" holds the frozen weights under an adapter in 4 bits. Default: they are held as they were saved."""
     @_builtins.property
     def settings(self) -> Global___TrainSettings:
         """How to train."""
@@ -66,15 +69,18 @@ class TrainSpec(_message.Message):
         until_epoch: _builtins.int | None = ...,
         resume: _builtins.str | None = ...,
         keep_moments: _builtins.bool | None = ...,
+        quantization: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_keep_moments", b"_keep_moments", "_precision", b"_precision", "_resume", b"_resume", "_until_epoch", b"_until_epoch", "encoding", b"encoding", "keep_moments", b"keep_moments", "precision", b"precision", "resume", b"resume", "settings", b"settings", "until_epoch", b"until_epoch"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_keep_moments", b"_keep_moments", "_precision", b"_precision", "_quantization", b"_quantization", "_resume", b"_resume", "_until_epoch", b"_until_epoch", "encoding", b"encoding", "keep_moments", b"keep_moments", "precision", b"precision", "quantization", b"quantization", "resume", b"resume", "settings", b"settings", "until_epoch", b"until_epoch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep_moments", b"_keep_moments", "_precision", b"_precision", "_resume", b"_resume", "_until_epoch", b"_until_epoch", "data", b"data", "encoding", b"encoding", "keep_moments", b"keep_moments", "model", b"model", "precision", b"precision", "resume", b"resume", "settings", b"settings", "until_epoch", b"until_epoch"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep_moments", b"_keep_moments", "_precision", b"_precision", "_quantization", b"_quantization", "_resume", b"_resume", "_until_epoch", b"_until_epoch", "data", b"data", "encoding", b"encoding", "keep_moments", b"keep_moments", "model", b"model", "precision", b"precision", "quantization", b"quantization", "resume", b"resume", "settings", b"settings", "until_epoch", b"until_epoch"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__keep_moments: _TypeAlias = _typing.Literal["keep_moments"]  # noqa: Y015
     _WhichOneofArgType__keep_moments: _TypeAlias = _typing.Literal["_keep_moments", b"_keep_moments"]  # noqa: Y015
     _WhichOneofReturnType__precision: _TypeAlias = _typing.Literal["precision"]  # noqa: Y015
     _WhichOneofArgType__precision: _TypeAlias = _typing.Literal["_precision", b"_precision"]  # noqa: Y015
+    _WhichOneofReturnType__quantization: _TypeAlias = _typing.Literal["quantization"]  # noqa: Y015
+    _WhichOneofArgType__quantization: _TypeAlias = _typing.Literal["_quantization", b"_quantization"]  # noqa: Y015
     _WhichOneofReturnType__resume: _TypeAlias = _typing.Literal["resume"]  # noqa: Y015
     _WhichOneofArgType__resume: _TypeAlias = _typing.Literal["_resume", b"_resume"]  # noqa: Y015
     _WhichOneofReturnType__until_epoch: _TypeAlias = _typing.Literal["until_epoch"]  # noqa: Y015
@@ -83,6 +89,8 @@ class TrainSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__keep_moments) -> _WhichOneofReturnType__keep_moments | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__precision) -> _WhichOneofReturnType__precision | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__quantization) -> _WhichOneofReturnType__quantization | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__resume) -> _WhichOneofReturnType__resume | None: ...
     @_typing.overload

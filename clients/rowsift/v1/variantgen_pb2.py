@@ -27,7 +27,7 @@ from rowsift.v1 import jobs_pb2 as rowsift_dot_v1_dot_jobs__pb2
 from rowsift.v1 import variantqual_pb2 as rowsift_dot_v1_dot_variantqual__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1browsift/v1/variantgen.proto\x12\nrowsift.v1\x1a\x17rowsift/v1/common.proto\x1a\x15rowsift/v1/jobs.proto\x1a\x1crowsift/v1/variantqual.proto\"\x91\x03\n\x0b\x41ugmentSpec\x12\x11\n\tbenchmark\x18\x01 \x01(\t\x12\r\n\x05types\x18\x02 \x03(\t\x12\x12\n\x05quota\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x15\n\x08\x61ttempts\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x12\n\x05limit\x18\x05 \x01(\rH\x02\x88\x01\x01\x12\x16\n\tgenerator\x18\x06 \x01(\tH\x03\x88\x01\x01\x12&\n\x08verifier\x18\x07 \x01(\x0b\x32\x14.rowsift.v1.Verifier\x12\x16\n\tthreshold\x18\x08 \x01(\x01H\x04\x88\x01\x01\x12\x14\n\x07\x62\x61\x63kend\x18\t \x01(\tH\x05\x88\x01\x01\x12\x18\n\x0btemperature\x18\n \x01(\x01H\x06\x88\x01\x01\x12\x11\n\x04seed\x18\x0b \x01(\rH\x07\x88\x01\x01\x12\x16\n\tprecision\x18\x0c \x01(\tH\x08\x88\x01\x01\x42\x08\n\x06_quotaB\x0b\n\t_attemptsB\x08\n\x06_limitB\x0c\n\n_generatorB\x0c\n\n_thresholdB\n\n\x08_backendB\x0e\n\x0c_temperatureB\x07\n\x05_seedB\x0c\n\n_precision\"\x86\x01\n\x0e\x41ugmentRequest\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.rowsift.v1.AugmentSpec\x12(\n\texecution\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.Execution\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\"/\n\x0f\x41ugmentResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"\x12\n\x10ListTypesRequest\"T\n\x0bVariantType\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x13\n\x0bneeds_model\x18\x03 \x01(\x08\x12\r\n\x05\x65rror\x18\x04 \x01(\t\";\n\x11ListTypesResponse\x12&\n\x05types\x18\x01 \x03(\x0b\x32\x17.rowsift.v1.VariantType2\xa1\x01\n\x11VariantGenService\x12\x42\n\x07\x41ugment\x12\x1a.rowsift.v1.AugmentRequest\x1a\x1b.rowsift.v1.AugmentResponse\x12H\n\tListTypes\x12\x1c.rowsift.v1.ListTypesRequest\x1a\x1d.rowsift.v1.ListTypesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1browsift/v1/variantgen.proto\x12\nrowsift.v1\x1a\x17rowsift/v1/common.proto\x1a\x15rowsift/v1/jobs.proto\x1a\x1crowsift/v1/variantqual.proto\"\xbd\x03\n\x0b\x41ugmentSpec\x12\x11\n\tbenchmark\x18\x01 \x01(\t\x12\r\n\x05types\x18\x02 \x03(\t\x12\x12\n\x05quota\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x15\n\x08\x61ttempts\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x12\n\x05limit\x18\x05 \x01(\rH\x02\x88\x01\x01\x12\x16\n\tgenerator\x18\x06 \x01(\tH\x03\x88\x01\x01\x12&\n\x08verifier\x18\x07 \x01(\x0b\x32\x14.rowsift.v1.Verifier\x12\x16\n\tthreshold\x18\x08 \x01(\x01H\x04\x88\x01\x01\x12\x14\n\x07\x62\x61\x63kend\x18\t \x01(\tH\x05\x88\x01\x01\x12\x18\n\x0btemperature\x18\n \x01(\x01H\x06\x88\x01\x01\x12\x11\n\x04seed\x18\x0b \x01(\rH\x07\x88\x01\x01\x12\x16\n\tprecision\x18\x0c \x01(\tH\x08\x88\x01\x01\x12\x19\n\x0cquantization\x18\r \x01(\tH\t\x88\x01\x01\x42\x08\n\x06_quotaB\x0b\n\t_attemptsB\x08\n\x06_limitB\x0c\n\n_generatorB\x0c\n\n_thresholdB\n\n\x08_backendB\x0e\n\x0c_temperatureB\x07\n\x05_seedB\x0c\n\n_precisionB\x0f\n\r_quantization\"\x86\x01\n\x0e\x41ugmentRequest\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.rowsift.v1.AugmentSpec\x12(\n\texecution\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.Execution\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\"/\n\x0f\x41ugmentResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"\x12\n\x10ListTypesRequest\"T\n\x0bVariantType\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x13\n\x0bneeds_model\x18\x03 \x01(\x08\x12\r\n\x05\x65rror\x18\x04 \x01(\t\";\n\x11ListTypesResponse\x12&\n\x05types\x18\x01 \x03(\x0b\x32\x17.rowsift.v1.VariantType2\xa1\x01\n\x11VariantGenService\x12\x42\n\x07\x41ugment\x12\x1a.rowsift.v1.AugmentRequest\x1a\x1b.rowsift.v1.AugmentResponse\x12H\n\tListTypes\x12\x1c.rowsift.v1.ListTypesRequest\x1a\x1d.rowsift.v1.ListTypesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,17 +35,17 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rowsift.v1.variantgen_pb2',
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_AUGMENTSPEC']._serialized_start=122
-  _globals['_AUGMENTSPEC']._serialized_end=523
-  _globals['_AUGMENTREQUEST']._serialized_start=526
-  _globals['_AUGMENTREQUEST']._serialized_end=660
-  _globals['_AUGMENTRESPONSE']._serialized_start=662
-  _globals['_AUGMENTRESPONSE']._serialized_end=709
-  _globals['_LISTTYPESREQUEST']._serialized_start=711
-  _globals['_LISTTYPESREQUEST']._serialized_end=729
-  _globals['_VARIANTTYPE']._serialized_start=731
-  _globals['_VARIANTTYPE']._serialized_end=815
-  _globals['_LISTTYPESRESPONSE']._serialized_start=817
-  _globals['_LISTTYPESRESPONSE']._serialized_end=876
-  _globals['_VARIANTGENSERVICE']._serialized_start=879
-  _globals['_VARIANTGENSERVICE']._serialized_end=1040
+  _globals['_AUGMENTSPEC']._serialized_end=567
+  _globals['_AUGMENTREQUEST']._serialized_start=570
+  _globals['_AUGMENTREQUEST']._serialized_end=704
+  _globals['_AUGMENTRESPONSE']._serialized_start=706
+  _globals['_AUGMENTRESPONSE']._serialized_end=753
+  _globals['_LISTTYPESREQUEST']._serialized_start=755
+  _globals['_LISTTYPESREQUEST']._serialized_end=773
+  _globals['_VARIANTTYPE']._serialized_start=775
+  _globals['_VARIANTTYPE']._serialized_end=859
+  _globals['_LISTTYPESRESPONSE']._serialized_start=861
+  _globals['_LISTTYPESRESPONSE']._serialized_end=920
+  _globals['_VARIANTGENSERVICE']._serialized_start=923
+  _globals['_VARIANTGENSERVICE']._serialized_end=1084
 # @@protoc_insertion_point(module_scope)

@@ -39,6 +39,7 @@ class AugmentSpec(_message.Message):
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     PRECISION_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
     benchmark: _builtins.str
     """The id of the dataset of originals."""
     quota: _builtins.int
@@ -63,6 +64,8 @@ class AugmentSpec(_message.Message):
     """The generator's precision: "auto" (default), "float32", "bfloat16" or "float64". A sidecar or an endpoint has its
     own.
     """
+    quantization: _builtins.str
+    """"nf4" holds the generator's weights in 4 bits. It needs the back end "transformers", and makes that the default."""
     @_builtins.property
     def types(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Names from ListTypes. Default: the seven types of the SAGE paper."""
@@ -86,10 +89,11 @@ class AugmentSpec(_message.Message):
         temperature: _builtins.float | None = ...,
         seed: _builtins.int | None = ...,
         precision: _builtins.str | None = ...,
+        quantization: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempts", b"_attempts", "_backend", b"_backend", "_generator", b"_generator", "_limit", b"_limit", "_precision", b"_precision", "_quota", b"_quota", "_seed", b"_seed", "_temperature", b"_temperature", "_threshold", b"_threshold", "attempts", b"attempts", "backend", b"backend", "generator", b"generator", "limit", b"limit", "precision", b"precision", "quota", b"quota", "seed", b"seed", "temperature", b"temperature", "threshold", b"threshold", "verifier", b"verifier"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempts", b"_attempts", "_backend", b"_backend", "_generator", b"_generator", "_limit", b"_limit", "_precision", b"_precision", "_quantization", b"_quantization", "_quota", b"_quota", "_seed", b"_seed", "_temperature", b"_temperature", "_threshold", b"_threshold", "attempts", b"attempts", "backend", b"backend", "generator", b"generator", "limit", b"limit", "precision", b"precision", "quantization", b"quantization", "quota", b"quota", "seed", b"seed", "temperature", b"temperature", "threshold", b"threshold", "verifier", b"verifier"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempts", b"_attempts", "_backend", b"_backend", "_generator", b"_generator", "_limit", b"_limit", "_precision", b"_precision", "_quota", b"_quota", "_seed", b"_seed", "_temperature", b"_temperature", "_threshold", b"_threshold", "attempts", b"attempts", "backend", b"backend", "benchmark", b"benchmark", "generator", b"generator", "limit", b"limit", "precision", b"precision", "quota", b"quota", "seed", b"seed", "temperature", b"temperature", "threshold", b"threshold", "types", b"types", "verifier", b"verifier"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempts", b"_attempts", "_backend", b"_backend", "_generator", b"_generator", "_limit", b"_limit", "_precision", b"_precision", "_quantization", b"_quantization", "_quota", b"_quota", "_seed", b"_seed", "_temperature", b"_temperature", "_threshold", b"_threshold", "attempts", b"attempts", "backend", b"backend", "benchmark", b"benchmark", "generator", b"generator", "limit", b"limit", "precision", b"precision", "quantization", b"quantization", "quota", b"quota", "seed", b"seed", "temperature", b"temperature", "threshold", b"threshold", "types", b"types", "verifier", b"verifier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__attempts: _TypeAlias = _typing.Literal["attempts"]  # noqa: Y015
     _WhichOneofArgType__attempts: _TypeAlias = _typing.Literal["_attempts", b"_attempts"]  # noqa: Y015
@@ -101,6 +105,8 @@ class AugmentSpec(_message.Message):
     _WhichOneofArgType__limit: _TypeAlias = _typing.Literal["_limit", b"_limit"]  # noqa: Y015
     _WhichOneofReturnType__precision: _TypeAlias = _typing.Literal["precision"]  # noqa: Y015
     _WhichOneofArgType__precision: _TypeAlias = _typing.Literal["_precision", b"_precision"]  # noqa: Y015
+    _WhichOneofReturnType__quantization: _TypeAlias = _typing.Literal["quantization"]  # noqa: Y015
+    _WhichOneofArgType__quantization: _TypeAlias = _typing.Literal["_quantization", b"_quantization"]  # noqa: Y015
     _WhichOneofReturnType__quota: _TypeAlias = _typing.Literal["quota"]  # noqa: Y015
     _WhichOneofArgType__quota: _TypeAlias = _typing.Literal["_quota", b"_quota"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
@@ -119,6 +125,8 @@ class AugmentSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__limit) -> _WhichOneofReturnType__limit | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__precision) -> _WhichOneofReturnType__precision | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__quantization) -> _WhichOneofReturnType__quantization | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__quota) -> _WhichOneofReturnType__quota | None: ...
     @_typing.overload

@@ -22,10 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from rowsift.v1 import common_pb2 as rowsift_dot_v1_dot_common__pb2
 from rowsift.v1 import jobs_pb2 as rowsift_dot_v1_dot_jobs__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1crowsift/v1/variantqual.proto\x12\nrowsift.v1\x1a\x15rowsift/v1/jobs.proto\"E\n\x04Item\x12\x0f\n\x07\x63ontext\x18\x01 \x01(\t\x12\x0f\n\x07\x63hoices\x18\x02 \x03(\t\x12\r\n\x05label\x18\x03 \x01(\r\x12\x0c\n\x04\x61sks\x18\x04 \x01(\x08\"`\n\tCandidate\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\"\n\x08original\x18\x02 \x01(\x0b\x32\x10.rowsift.v1.Item\x12!\n\x07variant\x18\x03 \x01(\x0b\x32\x10.rowsift.v1.Item\"i\n\x08Verifier\x12\r\n\x05model\x18\x01 \x01(\t\x12\x18\n\x0b\x61ggregation\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x16\n\tprecision\x18\x03 \x01(\tH\x01\x88\x01\x01\x42\x0e\n\x0c_aggregationB\x0c\n\n_precision\"\xcc\x01\n\x07Verdict\x12\x18\n\x0bprobability\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05\x66\x61ult\x18\x02 \x01(\t\x12\x12\n\nno_verdict\x18\x03 \x01(\t\x12\x33\n\x08\x63riteria\x18\x04 \x03(\x0b\x32!.rowsift.v1.Verdict.CriteriaEntry\x12\x0e\n\x06tokens\x18\x05 \x01(\r\x1a/\n\rCriteriaEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_probability\"b\n\rVerifyRequest\x12&\n\x08verifier\x18\x01 \x01(\x0b\x32\x14.rowsift.v1.Verifier\x12)\n\ncandidates\x18\x02 \x03(\x0b\x32\x15.rowsift.v1.Candidate\"H\n\x0eVerifyResponse\x12%\n\x08verdicts\x18\x01 \x03(\x0b\x32\x13.rowsift.v1.Verdict\x12\x0f\n\x07notices\x18\x02 \x03(\t\"\x90\x01\n\x11VerifyDatasetSpec\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12&\n\x08verifier\x18\x02 \x01(\x0b\x32\x14.rowsift.v1.Verifier\x12\x16\n\tthreshold\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05limit\x18\x04 \x01(\rH\x01\x88\x01\x01\x42\x0c\n\n_thresholdB\x08\n\x06_limit\"Q\n\x14VerifyDatasetRequest\x12+\n\x04spec\x18\x01 \x01(\x0b\x32\x1d.rowsift.v1.VerifyDatasetSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"5\n\x15VerifyDatasetResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"?\n\x10MakeExamplesSpec\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\x11\n\x04seed\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_seed\"O\n\x13MakeExamplesRequest\x12*\n\x04spec\x18\x01 \x01(\x0b\x32\x1c.rowsift.v1.MakeExamplesSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"4\n\x14MakeExamplesResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job2\xfe\x01\n\x12VariantQualService\x12?\n\x06Verify\x12\x19.rowsift.v1.VerifyRequest\x1a\x1a.rowsift.v1.VerifyResponse\x12T\n\rVerifyDataset\x12 .rowsift.v1.VerifyDatasetRequest\x1a!.rowsift.v1.VerifyDatasetResponse\x12Q\n\x0cMakeExamples\x12\x1f.rowsift.v1.MakeExamplesRequest\x1a .rowsift.v1.MakeExamplesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1crowsift/v1/variantqual.proto\x12\nrowsift.v1\x1a\x17rowsift/v1/common.proto\x1a\x15rowsift/v1/jobs.proto\"E\n\x04Item\x12\x0f\n\x07\x63ontext\x18\x01 \x01(\t\x12\x0f\n\x07\x63hoices\x18\x02 \x03(\t\x12\r\n\x05label\x18\x03 \x01(\r\x12\x0c\n\x04\x61sks\x18\x04 \x01(\x08\"`\n\tCandidate\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\"\n\x08original\x18\x02 \x01(\x0b\x32\x10.rowsift.v1.Item\x12!\n\x07variant\x18\x03 \x01(\x0b\x32\x10.rowsift.v1.Item\"\x95\x01\n\x08Verifier\x12\r\n\x05model\x18\x01 \x01(\t\x12\x18\n\x0b\x61ggregation\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x16\n\tprecision\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x19\n\x0cquantization\x18\x04 \x01(\tH\x02\x88\x01\x01\x42\x0e\n\x0c_aggregationB\x0c\n\n_precisionB\x0f\n\r_quantization\"\xcc\x01\n\x07Verdict\x12\x18\n\x0bprobability\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05\x66\x61ult\x18\x02 \x01(\t\x12\x12\n\nno_verdict\x18\x03 \x01(\t\x12\x33\n\x08\x63riteria\x18\x04 \x03(\x0b\x32!.rowsift.v1.Verdict.CriteriaEntry\x12\x0e\n\x06tokens\x18\x05 \x01(\r\x1a/\n\rCriteriaEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_probability\"b\n\rVerifyRequest\x12&\n\x08verifier\x18\x01 \x01(\x0b\x32\x14.rowsift.v1.Verifier\x12)\n\ncandidates\x18\x02 \x03(\x0b\x32\x15.rowsift.v1.Candidate\"H\n\x0eVerifyResponse\x12%\n\x08verdicts\x18\x01 \x03(\x0b\x32\x13.rowsift.v1.Verdict\x12\x0f\n\x07notices\x18\x02 \x03(\t\"\x90\x01\n\x11VerifyDatasetSpec\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12&\n\x08verifier\x18\x02 \x01(\x0b\x32\x14.rowsift.v1.Verifier\x12\x16\n\tthreshold\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05limit\x18\x04 \x01(\rH\x01\x88\x01\x01\x42\x0c\n\n_thresholdB\x08\n\x06_limit\"{\n\x14VerifyDatasetRequest\x12+\n\x04spec\x18\x01 \x01(\x0b\x32\x1d.rowsift.v1.VerifyDatasetSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\x12(\n\texecution\x18\x03 \x01(\x0b\x32\x15.rowsift.v1.Execution\"5\n\x15VerifyDatasetResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"?\n\x10MakeExamplesSpec\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\x11\n\x04seed\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_seed\"O\n\x13MakeExamplesRequest\x12*\n\x04spec\x18\x01 \x01(\x0b\x32\x1c.rowsift.v1.MakeExamplesSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"4\n\x14MakeExamplesResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job2\xfe\x01\n\x12VariantQualService\x12?\n\x06Verify\x12\x19.rowsift.v1.VerifyRequest\x1a\x1a.rowsift.v1.VerifyResponse\x12T\n\rVerifyDataset\x12 .rowsift.v1.VerifyDatasetRequest\x1a!.rowsift.v1.VerifyDatasetResponse\x12Q\n\x0cMakeExamples\x12\x1f.rowsift.v1.MakeExamplesRequest\x1a .rowsift.v1.MakeExamplesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,32 +35,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_VERDICT_CRITERIAENTRY']._loaded_options = None
   _globals['_VERDICT_CRITERIAENTRY']._serialized_options = b'8\001'
-  _globals['_ITEM']._serialized_start=67
-  _globals['_ITEM']._serialized_end=136
-  _globals['_CANDIDATE']._serialized_start=138
-  _globals['_CANDIDATE']._serialized_end=234
-  _globals['_VERIFIER']._serialized_start=236
-  _globals['_VERIFIER']._serialized_end=341
-  _globals['_VERDICT']._serialized_start=344
-  _globals['_VERDICT']._serialized_end=548
-  _globals['_VERDICT_CRITERIAENTRY']._serialized_start=485
-  _globals['_VERDICT_CRITERIAENTRY']._serialized_end=532
-  _globals['_VERIFYREQUEST']._serialized_start=550
-  _globals['_VERIFYREQUEST']._serialized_end=648
-  _globals['_VERIFYRESPONSE']._serialized_start=650
-  _globals['_VERIFYRESPONSE']._serialized_end=722
-  _globals['_VERIFYDATASETSPEC']._serialized_start=725
-  _globals['_VERIFYDATASETSPEC']._serialized_end=869
-  _globals['_VERIFYDATASETREQUEST']._serialized_start=871
-  _globals['_VERIFYDATASETREQUEST']._serialized_end=952
-  _globals['_VERIFYDATASETRESPONSE']._serialized_start=954
-  _globals['_VERIFYDATASETRESPONSE']._serialized_end=1007
-  _globals['_MAKEEXAMPLESSPEC']._serialized_start=1009
-  _globals['_MAKEEXAMPLESSPEC']._serialized_end=1072
-  _globals['_MAKEEXAMPLESREQUEST']._serialized_start=1074
-  _globals['_MAKEEXAMPLESREQUEST']._serialized_end=1153
-  _globals['_MAKEEXAMPLESRESPONSE']._serialized_start=1155
-  _globals['_MAKEEXAMPLESRESPONSE']._serialized_end=1207
-  _globals['_VARIANTQUALSERVICE']._serialized_start=1210
-  _globals['_VARIANTQUALSERVICE']._serialized_end=1464
+  _globals['_ITEM']._serialized_start=92
+  _globals['_ITEM']._serialized_end=161
+  _globals['_CANDIDATE']._serialized_start=163
+  _globals['_CANDIDATE']._serialized_end=259
+  _globals['_VERIFIER']._serialized_start=262
+  _globals['_VERIFIER']._serialized_end=411
+  _globals['_VERDICT']._serialized_start=414
+  _globals['_VERDICT']._serialized_end=618
+  _globals['_VERDICT_CRITERIAENTRY']._serialized_start=555
+  _globals['_VERDICT_CRITERIAENTRY']._serialized_end=602
+  _globals['_VERIFYREQUEST']._serialized_start=620
+  _globals['_VERIFYREQUEST']._serialized_end=718
+  _globals['_VERIFYRESPONSE']._serialized_start=720
+  _globals['_VERIFYRESPONSE']._serialized_end=792
+  _globals['_VERIFYDATASETSPEC']._serialized_start=795
+  _globals['_VERIFYDATASETSPEC']._serialized_end=939
+  _globals['_VERIFYDATASETREQUEST']._serialized_start=941
+  _globals['_VERIFYDATASETREQUEST']._serialized_end=1064
+  _globals['_VERIFYDATASETRESPONSE']._serialized_start=1066
+  _globals['_VERIFYDATASETRESPONSE']._serialized_end=1119
+  _globals['_MAKEEXAMPLESSPEC']._serialized_start=1121
+  _globals['_MAKEEXAMPLESSPEC']._serialized_end=1184
+  _globals['_MAKEEXAMPLESREQUEST']._serialized_start=1186
+  _globals['_MAKEEXAMPLESREQUEST']._serialized_end=1265
+  _globals['_MAKEEXAMPLESRESPONSE']._serialized_start=1267
+  _globals['_MAKEEXAMPLESRESPONSE']._serialized_end=1319
+  _globals['_VARIANTQUALSERVICE']._serialized_start=1322
+  _globals['_VARIANTQUALSERVICE']._serialized_end=1576
 # @@protoc_insertion_point(module_scope)

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from rowsift.v1 import common_pb2 as _common_pb2
 from rowsift.v1 import jobs_pb2 as _jobs_pb2
 import builtins as _builtins
 import sys
@@ -98,6 +99,7 @@ class Verifier(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     AGGREGATION_FIELD_NUMBER: _builtins.int
     PRECISION_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The id of the model."""
     aggregation: _builtins.str
@@ -106,25 +108,32 @@ class Verifier(_message.Message):
     """
     precision: _builtins.str
     """"auto" (default), "float32", "bfloat16" or "float64"."""
+    quantization: _builtins.str
+    """"nf4" holds the model's frozen weights in 4 bits. Default: they are held as they were saved."""
     def __init__(
         self,
         *,
         model: _builtins.str = ...,
         aggregation: _builtins.str | None = ...,
         precision: _builtins.str | None = ...,
+        quantization: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_aggregation", b"_aggregation", "_precision", b"_precision", "aggregation", b"aggregation", "precision", b"precision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_aggregation", b"_aggregation", "_precision", b"_precision", "_quantization", b"_quantization", "aggregation", b"aggregation", "precision", b"precision", "quantization", b"quantization"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_aggregation", b"_aggregation", "_precision", b"_precision", "aggregation", b"aggregation", "model", b"model", "precision", b"precision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_aggregation", b"_aggregation", "_precision", b"_precision", "_quantization", b"_quantization", "aggregation", b"aggregation", "model", b"model", "precision", b"precision", "quantization", b"quantization"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__aggregation: _TypeAlias = _typing.Literal["aggregation"]  # noqa: Y015
     _WhichOneofArgType__aggregation: _TypeAlias = _typing.Literal["_aggregation", b"_aggregation"]  # noqa: Y015
     _WhichOneofReturnType__precision: _TypeAlias = _typing.Literal["precision"]  # noqa: Y015
     _WhichOneofArgType__precision: _TypeAlias = _typing.Literal["_precision", b"_precision"]  # noqa: Y015
+    _WhichOneofReturnType__quantization: _TypeAlias = _typing.Literal["quantization"]  # noqa: Y015
+    _WhichOneofArgType__quantization: _TypeAlias = _typing.Literal["_quantization", b"_quantization"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__aggregation) -> _WhichOneofReturnType__aggregation | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__precision) -> _WhichOneofReturnType__precision | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__quantization) -> _WhichOneofReturnType__quantization | None: ...
 
 Global___Verifier: _TypeAlias = Verifier  # noqa: Y015
 
@@ -303,21 +312,27 @@ class VerifyDatasetRequest(_message.Message):
 
     SPEC_FIELD_NUMBER: _builtins.int
     SALT_FIELD_NUMBER: _builtins.int
+    EXECUTION_FIELD_NUMBER: _builtins.int
     salt: _builtins.str
     """Any text. It is hashed into the job's id, so a new value computes again instead of reusing a stored result."""
     @_builtins.property
     def spec(self) -> Global___VerifyDatasetSpec:
         """What to judge."""
 
+    @_builtins.property
+    def execution(self) -> _common_pb2.Execution:
+        """How to run it."""
+
     def __init__(
         self,
         *,
         spec: Global___VerifyDatasetSpec | None = ...,
         salt: _builtins.str = ...,
+        execution: _common_pb2.Execution | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["salt", b"salt", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "salt", b"salt", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

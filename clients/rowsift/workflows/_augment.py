@@ -36,6 +36,7 @@ class VariantModels:
     generator: object = None
     aggregation: str | None = None
     precision: str
+    quantization: str | None = None
 
     def read(self, run: Run, role: ModelRole) -> Artifact:
         """Return the model for a role."""
@@ -48,7 +49,7 @@ class VariantModels:
         return run.read_model(run.pins.find(source).parts.get(role, source))
 
     def read_verifier(self, run: Run) -> Verifier:
-        return verifier_message(self.read(run, "verifier"), self.aggregation, self.precision)
+        return verifier_message(self.read(run, "verifier"), self.aggregation, self.precision, self.quantization)
 
     def local_files(self, roles: Sequence[ModelRole]) -> list[Path]:
         """Return the files that the models for some roles are made of, which no output may replace."""
@@ -74,8 +75,10 @@ def _is_sage_folder(folder: Path) -> bool:
     return (folder / "verifier").is_dir() or (folder / "generator").is_dir()
 
 
-def verifier_message(model: Artifact, aggregation: str | None, precision: str) -> Verifier:
-    return build(Verifier, model=model, aggregation=aggregation, precision=precision)
+def verifier_message(
+    model: Artifact, aggregation: str | None, precision: str, quantization: str | None = None
+) -> Verifier:
+    return build(Verifier, model=model, aggregation=aggregation, precision=precision, quantization=quantization)
 
 
 def augment(run: Run, benchmark: Rows, options: AugmentOptions, output: StrPath | None) -> Artifact[VariantsSummary]:
@@ -86,9 +89,15 @@ def augment(run: Run, benchmark: Rows, options: AugmentOptions, output: StrPath 
         verifier=options["verifier"],
         aggregation=options["aggregation"],
         precision=options["precision"],
+        quantization=options["quantization"],
     )
     types = listed(options["types"])
-    model_files = models.local_files(_needed_roles(run, models, types, options["backend"]))
+    roles = _needed_roles(run, models, types, options["backend"])
+    if not roles:
+        run.notice_no_model("These types need no model", models.quantization)
+    elif models.quantization and "generator" not in roles:
+        run.notice("The endpoint has its own generator, so --quantization applies only to the verifier.")
+    model_files = models.local_files(roles)
     outputs.check_files((output, options["rejected"]), (benchmark, *model_files))
     originals = run.read_dataset(benchmark, "benchmark", "PART_TEST")
     run.check_columns()
@@ -119,6 +128,7 @@ def write_variants(run: Run, models: VariantModels, **spec: Unpack[AugmentFields
     spec["verifier"] = models.read_verifier(run) if "verifier" in roles else None
     spec["generator"] = models.read(run, "generator") if "generator" in roles else None
     spec["precision"] = models.precision
+    spec["quantization"] = models.quantization if "generator" in roles else None
     return run.augment("Writing variants", **spec)
 
 
@@ -159,6 +169,7 @@ def verify(run: Run, variants: Rows, options: VerifyOptions, output: StrPath | N
         verifier=options["verifier"],
         aggregation=options["aggregation"],
         precision=options["precision"],
+        quantization=options["quantization"],
     )
     outputs.check_files((output,), (variants, *models.local_files(["verifier"])))
     dataset = run.read_dataset(variants, "variants", "PART_TEST")

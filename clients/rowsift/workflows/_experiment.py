@@ -56,6 +56,7 @@ class ArmSetup:
     settings: Settings
     seed: int
     precision: str | None
+    quantization: str | None = None
     # How training rows become tokens.
     encoding: Encoding
     # How test items become tokens, unless a benchmark's spec says so itself.
@@ -68,7 +69,7 @@ class ArmSetup:
     @property
     def running(self) -> RunningFields:
         """The fields that training shares with scoring."""
-        return {"precision": self.precision, "encoding": self.encoding}
+        return {"precision": self.precision, "quantization": self.quantization, "encoding": self.encoding}
 
     @property
     def counting(self) -> CountingFields:
@@ -95,7 +96,11 @@ class ArmSetup:
 
     def evaluate(self, run: Run, label: str, model: Artifact | None, benchmark: Benchmark) -> Artifact:
         """Measure a trained model on a benchmark, or with None the model as it came."""
-        spec = benchmark.spec | {"model": model or self.model, "precision": self.precision}
+        spec = benchmark.spec | {
+            "model": model or self.model,
+            "precision": self.precision,
+            "quantization": self.quantization,
+        }
         # An lm-eval task has its own prompts.
         if "task" not in benchmark.items.summary:
             spec.setdefault("encoding", self.test_encoding)

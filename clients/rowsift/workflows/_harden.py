@@ -137,6 +137,11 @@ def prepare(run: Run, config: HardenConfig) -> HardenInputs:
     Selection(run, config, setup, scorer, pool=pool, screened_pool=pool, references=searched.items)
     if given_variants is None:
         _augment.read_models(run, _variant_models(config), listed(options["types"]), options["backend"])
+        if options["quantization"]:
+            run.notice(
+                "--quantization is not for the models that build variants. To quantise those, build the variants with "
+                "`rowsift augment`, and give them in --variants."
+            )
     return HardenInputs(
         setup=setup,
         scorer=scorer,

@@ -9,7 +9,7 @@ from rowsift._run.run import Run
 from rowsift.errors import InputError
 from rowsift.options import ExperimentOptions
 from rowsift.workflows import _evaluation
-from rowsift.workflows._configs import ExperimentConfig
+from rowsift.workflows._configs import ExperimentConfig, HardenConfig
 from rowsift.workflows._evaluation import Benchmark
 from rowsift.workflows._experiment import ArmSetup
 from rowsift.workflows._scoring import Scorer, ScoringConfig, make_scorer, scoring_fields
@@ -38,6 +38,7 @@ def read_arm_setup(run: Run, config: ExperimentConfig, pool: Artifact, *, names_
         settings=config.training,
         seed=config.seed,
         precision=config.options["precision"],
+        quantization=config.options["quantization"],
         encoding=encoding,
         test_encoding=test_encoding,
         names_benchmarks=names_benchmarks,
@@ -57,6 +58,7 @@ def make_pool_scorer(run: Run, config: ExperimentConfig, setup: ArmSetup, *, who
         scoring=scoring_fields(options) | {"whole_rows": whole_rows},
         running=setup.running,
         then_trains=True,
-        model_is_trained=scores_with_trained_model,
+        model_is_trained=scores_with_trained_model and config.model is not None,
+        is_only_step=not options["train"] and not isinstance(config, HardenConfig),
     )
     return make_scorer(run, scoring)

@@ -111,6 +111,11 @@ def _write_file(run: Run, folder: Path, name: str, text: str) -> None:
 
 def _resolve_stages(options: SageTrainOptions) -> dict[str, dict[str, object]]:
     """Check the options, and return the training settings of each stage that is to run, in order."""
+    if options["quantization"]:
+        raise InputError(
+            "sage train cannot take --quantization, because vLLM serves its adapters on a model that is not quantised. "
+            "Leave it out, and to save memory give a smaller --model."
+        )
     has_verifier = options["verifier"] is not None
     stages = listed(options["stages"])
     if not stages:

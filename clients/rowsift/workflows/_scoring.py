@@ -42,6 +42,8 @@ class ScoringConfig:
     then_trains: bool = False
     # True where the model has another job too, and so cannot be meant as the method's own.
     model_is_trained: bool = False
+    # True where no other step of the command runs a model.
+    is_only_step: bool = False
 
 
 class Scorer(Protocol):
@@ -79,8 +81,27 @@ def make_scorer(run: Run, config: ScoringConfig) -> Scorer:
     method = run.find_method(config.method) or scoring_pb2.Method(needs_model=config.method == "auto")
     # The server knows FILE.py:Class by another name.
     config = replace(config, method=method.name or config.method)
+    config = _settle_quantization(run, config, method)
     scorer_type = _SCORERS_BY_PREPARATION.get(method.preparation, DirectScorer)
     return scorer_type(config, method, _read_models(run, config, method))
+
+
+def _settle_quantization(run: Run, config: ScoringConfig, method: scoring_pb2.Method) -> ScoringConfig:
+    """Return the config with --quantization only if that is meant for the scoring model, and say so where in doubt.
+
+    It is for the models that the user names. A method's own model is quantised only if the command has no other.
+    """
+    if not config.running.get("quantization"):
+        return config
+    if method.own_model and config.model_is_trained and not config.is_only_step:
+        run.notice(
+            f"--quantization is for --model, so {config.method}'s own model is not quantised. To quantise it too, give "
+            f"--score-model {method.own_model}."
+        )
+        return replace(config, running=config.running | {"quantization": None})
+    if method.needs_model and not (config.model_is_trained or config.is_only_step):
+        run.notice("--quantization applies to --score-model too.")
+    return config
 
 
 def _read_models(run: Run, config: ScoringConfig, method: scoring_pb2.Method) -> list[Artifact]:
@@ -130,6 +151,7 @@ class DirectScorer:
             "model": models[-1] if models else None,
             "checkpoints": models[:-1],
             "precision": self._config.running.get("precision"),
+            "quantization": self._config.running.get("quantization"),
             "encoding": self._config.running.get("encoding"),
         }
         return fields | self._config.scoring
@@ -149,6 +171,8 @@ class DirectScorer:
             run.notice(f"{method} does not use the model's checkpoints, so --checkpoint is ignored.")
         if config.then_trains and has_references and not scores.spec["references"]:
             run.notice(f"{method} reads no references, so they have no part in its choice.")
+        if config.is_only_step and not scores.spec["model"]:
+            run.notice_no_model(f"{method} needs no model", config.running.get("quantization"))
         # The model and the encoding serve for training too, and so are not ignored.
         if config.model_is_trained:
             return
@@ -244,6 +268,7 @@ class RegressorScorer(DirectScorer):
         return self._job_fields(rows, references, self._models) | {"method": _PROBE_METHOD}
 
     def _prediction_fields(self, pool: Artifact, regressor: Artifact) -> ScoreFields:
+        # The regressor is small, and is trained whole, so it is never quantised.
         precision = self._config.running.get("precision")
         return {"pool": pool, "method": self.name, "model": regressor, "precision": precision}
 

@@ -3,7 +3,7 @@
 import json
 import re
 from functools import cached_property
-from typing import Self
+from typing import Annotated, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from rowsift._shared.records import Record, escaped
 from rowsift.errors import InputError
-from rowsift.options import Mode, Precision
+from rowsift.options import Mode, Precision, Quantization
 from rowsift.results import EvaluationSummary
 from rowsift_services.data import tables
 from rowsift_services.data.dataset_job import DatasetJobHandler
@@ -22,6 +22,7 @@ from rowsift_services.evaluation.items import ItemResult
 from rowsift_services.evaluation.limited_grading import LimitedGrader
 from rowsift_services.evaluation.prompts import PromptBuilder
 from rowsift_services.evaluation.summary import describe_problems, summarize_items
+from rowsift_services.later_settings import OmitWhen
 from rowsift_services.modeling.settings import Encoding
 from rowsift_services.runtime import registry
 from rowsift_services.runtime.jobs.handler import Spec, Stage
@@ -44,6 +45,7 @@ class EvaluateSpec(Spec):
     shots: int | None = None
     max_new_tokens: int | None = Field(default=None, ge=1)
     precision: Precision = "auto"
+    quantization: Annotated[Quantization | None, OmitWhen(None)] = None
     encoding: Encoding = Encoding()
     grader: str | None = None
     grader_options: dict[str, object] = {}
@@ -61,6 +63,8 @@ class EvaluateSpec(Spec):
                     "weights. Give such a model, or items with answers and none of these flags."
                 )
             self.mode = "generation"
+            # No weights are loaded, so it must not change the job's id.
+            self.quantization = None
         return self
 
 

@@ -38,6 +38,8 @@ class EvaluateHandler(BaseEvaluateHandler):
 
     def complete_summary(self, summary: EvaluationSummary) -> None:
         summary["precision"] = self._precision
+        if self.spec.quantization:
+            summary["quantization"] = self.spec.quantization
         if self._lm_eval_name:
             # lm-eval does not say what it has cut.
             summary.update({"cut": None, "cut_off": None})
@@ -97,4 +99,5 @@ class EvaluateHandler(BaseEvaluateHandler):
     def _load_model(self) -> "LanguageModel":
         from rowsift_services.modeling.model import LanguageModel
 
-        return self.warm_model(self.spec.model or "", LanguageModel.load, LoadSpec(self._precision))
+        load_spec = LoadSpec(self._precision, quantization=self.spec.quantization)
+        return self.warm_model(self.spec.model or "", LanguageModel.load, load_spec)

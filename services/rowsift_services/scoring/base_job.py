@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from pydantic import AfterValidator
 
-from rowsift.options import Precision
+from rowsift.options import Precision, Quantization
 from rowsift_services.data.dataset_job import DatasetJobHandler
 from rowsift_services.data.tables import Dataset, DatasetRow
+from rowsift_services.later_settings import OmitWhen
 from rowsift_services.modeling import patterns
 from rowsift_services.modeling.settings import Encoding, LoadSpec
 from rowsift_services.runtime.jobs.handler import Spec
@@ -41,6 +42,7 @@ class GradientSpec(Spec):
     model: ModelId
     parameters: ParameterSelector = None
     precision: Precision = "auto"
+    quantization: Annotated[Quantization | None, OmitWhen(None)] = None
     encoding: Encoding = Encoding()
 
 
@@ -79,5 +81,5 @@ class GradientJobHandler(DatasetJobHandler[GradientSpecT]):
         """Return what takes the model's gradients. It is not kept, since another job may need the model's memory."""
         from rowsift_services.modeling.gradients.capture import Gradients
 
-        model = self._checkpoint.load_language_model(LoadSpec(self.spec.precision))
+        model = self._checkpoint.load_language_model(LoadSpec(self.spec.precision, quantization=self.spec.quantization))
         return Gradients.for_model(model, self.spec.parameters or "all")

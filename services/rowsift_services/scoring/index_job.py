@@ -62,7 +62,10 @@ class IndexHandler(GradientJobHandler[IndexSpec]):
         tables.check_any(self._pool.values("place"), reasons, "No row of the pool can be indexed")
         self.job.add_notice(*describe_unread(self._pool, reasons, omitted, "rows", "are not indexed"))
         skipped = sum(bool(reason) for reason in reasons)
-        return self.publish("index", IndexSummary(rows=len(reasons), skipped=skipped, bytes=total_bytes))
+        summary = IndexSummary(rows=len(reasons), skipped=skipped, bytes=total_bytes)
+        if self.spec.quantization:
+            summary["quantization"] = self.spec.quantization
+        return self.publish("index", summary)
 
     @cached_property
     def _shards(self) -> list[range]:

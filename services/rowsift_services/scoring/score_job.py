@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field, JsonValue
 
 from rowsift.errors import InputError
-from rowsift.options import Aggregate, Precision
+from rowsift.options import Aggregate, Precision, Quantization
 from rowsift.results import ScoresSummary
 from rowsift_services.data import tables
 from rowsift_services.data.dataset_job import DatasetJobHandler
@@ -55,6 +55,7 @@ class ScoreSpec(Spec):
     model: ModelId | None = None
     parameters: ParameterSelector = None
     precision: Precision = "auto"
+    quantization: Annotated[Quantization | None, OmitWhen(None)] = None
     encoding: Encoding = Encoding()
     aggregate: Aggregate = "mean"
     checkpoints: list[ModelId] = []
@@ -173,7 +174,7 @@ class ScoreHandler(DatasetJobHandler[ScoreSpec]):
 
     def _load_model(self, checkpoint: StoredCheckpoint, precision: str | None) -> "LanguageModel | SequenceClassifier":
         self.report_progress()
-        load_spec = LoadSpec(precision or self._precision)
+        load_spec = LoadSpec(precision or self._precision, quantization=self.spec.quantization)
         if self._method.model_kind == "classifier":
             return checkpoint.load_classifier(load_spec)
         return checkpoint.load_language_model(load_spec)
@@ -224,6 +225,8 @@ class ScoreHandler(DatasetJobHandler[ScoreSpec]):
             summary["groups"] = columns.groups
         if self._checkpoints:
             summary["precision"] = self._precision
+        if self.spec.quantization:
+            summary["quantization"] = self.spec.quantization
         if totals.tokens:
             summary["cut"] = totals.omitted[tables.END]
             summary["tokens"] = totals.tokens

@@ -91,6 +91,7 @@ class ScoringService(scoring_pb2_grpc.ScoringServiceServicer):
         spec.model = model.id
         spec.checkpoints = requested.checkpoints
         spec.precision = requested.precision
+        spec.quantization = requested.quantization
         if method.needs_gradients:
             spec.parameters = requested.parameters or _default_parameters(model, method.default_parameters)
             spec.block = requested.block if method.in_blocks else None
@@ -112,7 +113,7 @@ class ScoringService(scoring_pb2_grpc.ScoringServiceServicer):
         """Refuse a trace whose index or scores were made from something else than it asks about."""
         if spec.index and spec.scores is None:
             source = manifests.load(self._store, spec.index, "index")
-            shared_fields = ["pool", "model", "parameters", "encoding"]
+            shared_fields = ["pool", "model", "parameters", "quantization", "encoding"]
         elif spec.scores and spec.index is None:
             source = manifests.load(self._store, spec.scores, "scores")
             shared_fields = ["pool"]
@@ -120,7 +121,7 @@ class ScoringService(scoring_pb2_grpc.ScoringServiceServicer):
             raise InputError("A trace needs a shortlist. Give either an index or scores.")
         trace_settings = canonical_spec(spec)
         for field in shared_fields:
-            if source.spec.get(field) != trace_settings[field]:
+            if source.spec.get(field) != trace_settings.get(field):
                 raise InputError(
                     f"{source.id[:18]} and this trace differ in their {field}. Give what that was made with, or make "
                     "it again."

@@ -80,7 +80,10 @@ class TraceHandler(GradientJobHandler[TraceSpec]):
         lines = [{**row, "row_hash": row_hashes[row["row"]]} for row in traced]
         pq.write_table(pa.Table.from_pylist(lines, _TRACE_SCHEMA), self.scratch / _TRACE_FILE)
         shortlist = record["rescored"] if self.spec.index else None
-        return self.publish("trace", TraceSummary(rows=len(traced), pool_rows=len(self._pool), shortlist=shortlist))
+        summary = TraceSummary(rows=len(traced), pool_rows=len(self._pool), shortlist=shortlist)
+        if self.spec.quantization:
+            summary["quantization"] = self.spec.quantization
+        return self.publish("trace", summary)
 
     def _read_answer(self) -> UsableRows:
         answer = self._read_rows(self.dataset(self.spec.question).entries())

@@ -6,7 +6,7 @@ torch is imported only inside functions, so that a finished job is found without
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,10 +14,11 @@ from pydantic import Field, model_validator
 
 from rowsift._shared.wire import MOMENTS_FILE, STEPS_FILE
 from rowsift.errors import InputError
-from rowsift.options import Precision
+from rowsift.options import Precision, Quantization
 from rowsift.results import TrainedModelSummary
 from rowsift_services.data import tables
 from rowsift_services.data.rows import why_not_trained_on
+from rowsift_services.later_settings import OmitWhen
 from rowsift_services.modeling.settings import Encoding, LoadSpec
 from rowsift_services.runtime.jobs.handler import Spec
 from rowsift_services.runtime.jobs.specs import canonical_spec
@@ -45,6 +46,7 @@ class TrainSpec(Spec):
     model: ModelId
     settings: Settings = Settings()
     precision: Precision = "auto"
+    quantization: Annotated[Quantization | None, OmitWhen(None)] = None
     encoding: Encoding = Encoding()
     # Stop after this epoch, on the schedule of the whole run. That gives the checkpoints that LESS scores with.
     until_epoch: int | None = Field(default=None, ge=1)
@@ -60,6 +62,14 @@ class TrainSpec(Spec):
         if self.until_epoch == self.settings.epochs:
             # That is the whole run, and so must be the same job.
             self.until_epoch = None
+        return self
+
+    @model_validator(mode="after")
+    def _check_quantization(self) -> Self:
+        if self.quantization and self.settings.tuning == "full":
+            raise InputError(
+                "--quantization freezes the model's weights, and --tuning full trains them. Give one of the two."
+            )
         return self
 
     @property
@@ -115,7 +125,7 @@ class Train(TrainingJobHandler[TrainSpec]):
         precision = self.resolve_precision(self.spec.precision, lambda: native_precision(base))
         is_sharded = loop.is_sharded(settings, group)
         # A model that is to be sharded may not fit on one device.
-        load_spec = LoadSpec(precision, device="cpu" if is_sharded else None)
+        load_spec = LoadSpec(precision, device="cpu" if is_sharded else None, quantization=self.spec.quantization)
         network = networks.prepare(base, adapter, settings, load_spec, chat_tokens)
         new_stops = chat_tokens.add_stop_tokens(network)
         self.job.add_notice(*chat_tokens.notices(new_stops))
@@ -159,6 +169,8 @@ class Train(TrainingJobHandler[TrainSpec]):
             last_loss=trainer.history[-1].loss,
             precision=precision,
         )
+        if self.spec.quantization:
+            summary["quantization"] = self.spec.quantization
         if settings.tuning == "lora":
             summary["base"] = models.base_reference(self._start_model)
         return self.store_model(summary)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property
 from itertools import count
+from typing import Annotated
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,10 +13,11 @@ from pydantic import Field
 
 from rowsift._shared.records import dumps
 from rowsift.errors import InputError, UnavailableError
-from rowsift.options import Precision
+from rowsift.options import Precision, Quantization
 from rowsift.results import VariantsSummary
 from rowsift_services.data import tables
 from rowsift_services.data.dataset_job import DatasetJobHandler
+from rowsift_services.later_settings import OmitWhen
 from rowsift_services.modeling.settings import LoadSpec
 from rowsift_services.plugins import Item, Plan
 from rowsift_services.runtime.endpoints import Endpoint
@@ -60,6 +62,7 @@ class AugmentSpec(Spec):
     temperature: float = Field(default=0.7, ge=0, le=2)
     seed: int = 0
     precision: Precision = "auto"
+    quantization: Annotated[Quantization | None, OmitWhen(None)] = None
 
 
 class AugmentHandler(DatasetJobHandler[AugmentSpec]):
@@ -242,5 +245,6 @@ class AugmentHandler(DatasetJobHandler[AugmentSpec]):
         generator = self.input_artifact(spec.generator, "model")
         precision = self.resolve_precision(spec.precision, lambda: native_precision(models.local_folders(generator)[0]))
         if spec.backend == "transformers":
-            return backends.open_transformers(generator, LoadSpec(precision), self.batch_tokens)
+            load_spec = LoadSpec(precision, quantization=spec.quantization)
+            return backends.open_transformers(generator, load_spec, self.batch_tokens)
         return backends.open_vllm(generator, precision, self.job.add_notice, self.check_cancel)

@@ -38,7 +38,7 @@ class VariantGenService(variantgen_pb2_grpc.VariantGenServiceServicer):
             versions |= self._resolve_models(spec)
         else:
             # Models that are not used must not change the job's id.
-            spec.generator = spec.verifier = spec.backend = None
+            spec.generator = spec.verifier = spec.backend = spec.quantization = None
         return pb.AugmentResponse(job=rpc.start_job(self._runner, AugmentHandler, spec, versions, request))
 
     def ListTypes(self, request: pb.ListTypesRequest, context: object) -> pb.ListTypesResponse:
@@ -50,7 +50,12 @@ class VariantGenService(variantgen_pb2_grpc.VariantGenServiceServicer):
             raise InputError("These types need a verifier. Give one.")
         # Reading a card refuses a model that was trained for the other role.
         ModelCard.read(manifests.load(self._store, spec.verifier.model), "verifier")
-        spec.backend = backends.resolve(spec.backend)
+        if spec.quantization and spec.backend not in (None, "transformers"):
+            raise InputError(
+                f"--backend {spec.backend} cannot quantise the generator. Give --backend transformers, or leave out "
+                "--quantization."
+            )
+        spec.backend = backends.resolve("transformers" if spec.quantization else spec.backend)
         if spec.backend not in backends.BUILT_IN:
             if spec.generator:
                 raise InputError(f"The endpoint {spec.backend!r} has its own model. Leave out --generator.")

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 # Not the process's device lock: a generation or GRPO job holds that while it waits for verdicts.
 _lock = threading.Lock()
-# At most one verifier, by its model and its precision.
-_loaded: dict[tuple[str, str], "Verifier"] = {}
+# At most one verifier, by its model, its precision and its quantisation.
+_loaded: dict[tuple[str, str, str | None], "Verifier"] = {}
 
 
 def judge(store: Store, spec: VerifierSpec, candidates: Sequence[Candidate]) -> list[Verdict]:
@@ -31,7 +31,7 @@ def judge(store: Store, spec: VerifierSpec, candidates: Sequence[Candidate]) -> 
 def judge_by_model(store: Store, spec: VerifierSpec, candidates: Sequence[Candidate]) -> list[Verdict]:
     """Return the model's own verdicts, with no structural check. The model is loaded unless it is in memory."""
     with _lock:
-        key = (spec.model, spec.precision)
+        key = (spec.model, spec.precision, spec.quantization)
         if key not in _loaded:
             _loaded.clear()
             _loaded[key] = _load_verifier(store, spec)
@@ -56,5 +56,5 @@ def _load_verifier(store: Store, spec: VerifierSpec) -> "Verifier":
     card = ModelCard.read(artifact, "verifier")
     base, adapter = models.local_folders(artifact)
     precision = native_precision(base) if spec.precision == "auto" else spec.precision
-    model = LanguageModel.load_merged(base, adapter, LoadSpec(precision))
+    model = LanguageModel.load_merged(base, adapter, LoadSpec(precision, quantization=spec.quantization))
     return Verifier(model, Vocabulary(base, adapter), card)

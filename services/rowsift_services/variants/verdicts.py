@@ -4,11 +4,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
+from typing import Annotated
 
 from rowsift._transport.connection import Connection
 from rowsift.errors import PreconditionError, RowsiftError, UnavailableError
-from rowsift.options import Aggregation, Precision
+from rowsift.options import Aggregation, Precision, Quantization
 from rowsift.v1 import variantqual_pb2 as pb
+from rowsift_services.later_settings import OmitWhen
 from rowsift_services.plugins import Item
 from rowsift_services.runtime.failures import Interrupted
 from rowsift_services.runtime.jobs.handler import Spec
@@ -34,6 +36,7 @@ class VerifierSpec(Spec):
     # "implicit" takes the model's own answer to "is it valid?", and "explicit" its least likely criterion.
     aggregation: Aggregation = "implicit"
     precision: Precision = "auto"
+    quantization: Annotated[Quantization | None, OmitWhen(None)] = None
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from rowsift._run.artifact import Artifact
+from rowsift._run.messages import running_fields
 from rowsift._run.run import Run, Settings
 from rowsift._shared.records import Record
 from rowsift.errors import InputError
@@ -85,6 +86,8 @@ class MethodEntrant:
         options = dict(self._options)
         if task.options["parameters"] and any(artifact.spec["parameters"] for artifact in computed):
             options["parameters"] = task.options["parameters"]
+        if any(artifact.spec.get("quantization") for artifact in computed):
+            options["quantization"] = task.options["quantization"]
         if self._score_model is not None and self._needs_model:
             options["score_model"] = run.name_of(self._score_model)
         return BenchEntry(computed[-1].summary["method"], options, scores, measure_cost(task, artifacts))
@@ -99,7 +102,7 @@ class MethodEntrant:
             options={**_PAPER_OPTIONS.get(self._name, {}), **self._options},
             model=model,
             scoring={"parameters": task.options["parameters"], "aggregate": self._aggregate},
-            running={"precision": task.options["precision"], "encoding": task.encoding},
+            running=running_fields(task.options, task.encoding),
             model_is_trained=self._score_model is None or not self._needs_model,
         )
         return make_scorer(task.run, config)

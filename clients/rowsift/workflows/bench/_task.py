@@ -72,6 +72,7 @@ class BenchTask(ABC):
             options["label"],
             options["template"],
             options["max_length"],
+            options["quantization"],
         )
         # A changed task is no longer the published one, and its results are ranked apart.
         self.scale: str = "own" if any(changes) else options["scale"]
@@ -202,6 +203,7 @@ class BenchTask(ABC):
             settings=settings,
             seed=base_seed + self.seed,
             precision=self.options["precision"],
+            quantization=self.options["quantization"],
             encoding=self.encoding,
         )
 
@@ -236,7 +238,10 @@ class BenchTask(ABC):
     def training_identity(self) -> list[object]:
         """Return the part of `grading_identity` that says how models are trained."""
         weights = self.model.summary.get("hub") or self.model._files
-        return [weights, self._training_settings, self.seed, self.options["precision"]]
+        identity: list[object] = [weights, self._training_settings, self.seed, self.options["precision"]]
+        if quantization := self.options["quantization"]:
+            identity.append(quantization)
+        return identity
 
     def read_public_rows(self, source: object, name: str) -> TaskRows:
         """Read rows that the task itself supplies, to which the user's column names do not apply."""

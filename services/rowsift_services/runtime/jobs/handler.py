@@ -85,6 +85,8 @@ class JobHandler(Generic[S]):
         self.spec = self.spec_type.model_validate(restored_spec(self.spec_type, job.request()["spec"]))
         execution = job.execution(attempt)
         self.batch_tokens = execution.get("batch_tokens")
+        # The most bytes that the job may use on each device, if the user has set a limit.
+        self.device_memory = execution.get("device_memory")
         self.workers = execution.get("workers", 1) if self.divisible else 1
         self.concurrent_jobs = execution.get("concurrent_jobs", 1)
         # Set when the process is asked to stop as soon as that loses nothing.

@@ -46,6 +46,7 @@ class ExecutionSettings(TypedDict, total=False):
     batch_tokens: int
     workers: int
     concurrent_jobs: int
+    device_memory: int
 
 
 class ProgressRecord(TypedDict, total=False):

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
@@ -11,9 +11,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from rowsift._shared.wire import to_struct
 from rowsift.errors import InputError
-from rowsift.v1 import jobs_pb2
+from rowsift.v1 import common_pb2, jobs_pb2
 from rowsift_services.runtime.jobs.handler import JobHandler, Spec
-from rowsift_services.runtime.jobs.job import Job
+from rowsift_services.runtime.jobs.job import ExecutionSettings, Job
 from rowsift_services.runtime.jobs.specs import json_values as json_values
 from rowsift_services.runtime.store.store import Store
 from rowsift_services.runtime.workers.runner import Runner
@@ -72,9 +72,15 @@ def start_job(
     runner: Runner, handler_type: type[JobHandler[Spec]], spec: Spec, versions: Mapping[str, str], request: Message
 ) -> jobs_pb2.Job:
     """Start a job, or attach to the one that has this spec. The request gives the salt and the execution settings."""
-    fields = MessageToDict(request, preserving_proto_field_name=True)
-    job = runner.submit(handler_type, spec, versions, fields.get("salt", ""), fields.get("execution"))
+    job = runner.submit(handler_type, spec, versions, getattr(request, "salt", ""), execution_settings(request))
     return job_message(runner, job)
+
+
+def execution_settings(request: Message) -> ExecutionSettings:
+    """Return the execution settings that a request gives, which may be none."""
+    execution: Message = getattr(request, "execution", common_pb2.Execution())
+    # MessageToDict would turn a 64-bit number into text.
+    return cast(ExecutionSettings, {field.name: value for field, value in execution.ListFields()})
 
 
 def job_message(runner: Runner, job: Job) -> jobs_pb2.Job:
