@@ -160,10 +160,15 @@ def core_count() -> int:
     return os.cpu_count() or 1
 
 
+def has_gpu_driver() -> bool:
+    """Return whether this host may have a GPU, without importing torch."""
+    return any(Path(file).exists() for file in _DRIVER_FILES)
+
+
 def visible_gpus() -> list[str]:
     """Return this host's GPUs, as CUDA_VISIBLE_DEVICES names them."""
     # Importing torch takes seconds, and a server that only starts workers has no other need of it.
-    if not any(Path(file).exists() for file in _DRIVER_FILES):
+    if not has_gpu_driver():
         return []
     import torch
 

@@ -21,13 +21,22 @@ UNUSABLE_GPU_NOTICE = (
 )
 
 # From glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
+# glibc gives a freed block back to the system only if it is at least this large. Its own threshold rises to the second.
+_CAPPED_MMAP_BYTES = 1 << 17
+_USUAL_MMAP_BYTES = 1 << 25
+# What CUDA itself takes of a GPU, beside the tensors.
+_CUDA_CONTEXT_BYTES = 8 * 10**8
 
 # It is made when a job first needs a device, since finding the GPUs takes time.
 _pool: DevicePool | None = None
 _pool_lock = threading.Lock()
 # It holds at most one model, under the key that says which.
 _warm_models: dict[Hashable, object] = {}
+# The cap that is in force, in bytes.
+_memory_cap: int | None = None
 
 
 def _host_pool() -> DevicePool:
@@ -87,6 +96,30 @@ def free_memory() -> None:
     gc.collect()
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
+
+
+def limit_memory(cap: int | None) -> None:
+    """Hold this process to a job's `--device-memory`, or lift an earlier job's. The caller holds the device.
+
+    On a GPU, torch then refuses what would pass the cap. On a CPU only the job's plan keeps to it. For that to hold,
+    freed tensors must go back to the system at once, which costs some speed.
+    """
+    global _memory_cap
+    if cap == _memory_cap:
+        return
+    _memory_cap = cap
+    import torch
+
+    if torch.cuda.is_available():
+        _, total_bytes = torch.cuda.mem_get_info()
+        share = 1 if cap is None else (cap - _CUDA_CONTEXT_BYTES) / total_bytes
+        torch.cuda.set_per_process_memory_fraction(float(min(1, max(0, share))))
+    elif platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        threshold = _USUAL_MMAP_BYTES if cap is None else _CAPPED_MMAP_BYTES
+        libc.mallopt(_M_MMAP_THRESHOLD, threshold)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * threshold)
+        libc.malloc_trim(0)
 
 
 def peak_bytes() -> int:

@@ -62,8 +62,8 @@ def _translate(error: BaseException, folder: Path) -> RowsiftError:
         )
     if is_out_of_memory(error):
         return NoRoomError(
-            "The device ran out of memory. Lower --batch-tokens or --max-length, or use --precision bfloat16, and run "
-            "again."
+            "The device ran out of memory. Free some, lower --max-length, or use --precision bfloat16 or "
+            "--quantization nf4, and run again. `rowsift fit` says what each job needs."
         )
     error_name = type(error).__name__
     if plugin_line := sources.plugin_place(error):

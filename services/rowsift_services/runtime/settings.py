@@ -42,9 +42,16 @@ DRAIN_SECONDS = Setting("ROWSIFT_DRAIN_SECONDS", 20)
 PENDING_SECONDS = Setting("ROWSIFT_PENDING_SECONDS", 3600)
 GENERATOR_SECONDS = Setting("ROWSIFT_GENERATOR_SECONDS", 600)
 STALL_SECONDS = Setting("ROWSIFT_STALL_SECONDS", 1800)
+_WORKER_GPU_BYTES = Setting("ROWSIFT_WORKER_GPU_GB", 0, 10**9)
+
+
+def worker_gpu_bytes() -> int | None:
+    """Return the size of the GPU in the pods that this server starts, if the operator has given it."""
+    return int(_WORKER_GPU_BYTES()) if os.environ.get(_WORKER_GPU_BYTES.name) else None
 
 
 def check() -> None:
     """Read every setting, so that a bad value stops the server as it starts, and not somebody's job."""
     for setting in (*LIMITS, LEASE_SECONDS, DRAIN_SECONDS, PENDING_SECONDS, GENERATOR_SECONDS, STALL_SECONDS):
         setting()
+    worker_gpu_bytes()

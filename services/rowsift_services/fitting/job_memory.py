@@ -1,0 +1,158 @@
+"""One job's need of memory: settled by the service before the job is named, and planned by the process that runs it."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Generic, NamedTuple
+
+import numpy as np
+
+from rowsift._shared.places import cache_folder
+from rowsift.errors import NotFoundError
+from rowsift_services.data import tables
+from rowsift_services.data.tables import Dataset
+from rowsift_services.fitting import devices
+from rowsift_services.modeling.memory.plans import DeviceMemory, MemorySettings, WorkloadT, format_size
+from rowsift_services.modeling.memory.workloads import GradientScoring, Inference, Workload
+from rowsift_services.modeling.settings import Encoding
+from rowsift_services.runtime import sources
+from rowsift_services.runtime.jobs.handler import JobHandler, Spec
+from rowsift_services.runtime.store import manifests, models
+from rowsift_services.runtime.store.manifests import StoredArtifact
+
+# So many of a dataset's longest rows, by characters, are tokenized to find the longest in tokens.
+_LONGEST_ROWS = 64
+# A device has room to spare if it has this much for each of a model's weights, and this much besides.
+_AMPLE_BYTES_PER_WEIGHT = 64
+_AMPLE_BYTES = 3 * 10**9
+
+
+class Resolution(NamedTuple):
+    """The settings with which a job fits. They are the requested ones, unless `notices` says otherwise."""
+
+    precision: str
+    # None for a job that takes no gradients of a frozen model.
+    parameters: str | None
+    notices: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobMemory(Generic[WorkloadT]):
+    """A job that runs a stored model. A service and its handler build the same one from the job's spec."""
+
+    # It starts a sentence, as "Training" does.
+    job_name: str
+    model: StoredArtifact
+    workload: WorkloadT
+    # The user's `--device-memory`, in bytes.
+    cap: int | None = None
+    # The ids of the datasets whose rows the model reads. With none, the workload's own `longest_row` stands.
+    datasets: Sequence[str] = ()
+    encoding: Encoding = field(default_factory=Encoding)
+    # Whether the rows are test items, which may fill the model's whole window.
+    reads_test_items: bool = False
+    # How many rows make up one sequence, as worked examples and an item do; and how many tokens are added to it.
+    rows_per_sequence: int = 1
+    added_tokens: int = 0
+
+    def resolve(self, *, in_workers: bool) -> Resolution:
+        """Return the precision and the parameters to put in the spec, or raise if the job cannot fit with any.
+
+        `in_workers` says whether the job runs in processes of its own, which in a cluster are pods.
+        """
+        device = devices.for_request(self.cap, in_workers=in_workers)
+        if device is None or self._has_ample_room(device):
+            return _resolution(self.workload)
+        # The answer is kept, so that asking again for a finished job needs no torch.
+        path = self._cache_path(device)
+        with suppress(OSError, ValueError):
+            return Resolution(*json.loads(path.read_text()))
+
+        from rowsift_services.modeling.memory.planner import Planner
+
+        planner = Planner(*self._folders(), device)
+        plan = planner.resolve(self._measured_workload())
+        planner.refuse_if_hopeless(plan, self.job_name)
+        resolution = _resolution(plan.workload, plan.notices)
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(resolution))
+        return resolution
+
+    def settings(self, handler: JobHandler[Spec]) -> MemorySettings:
+        """Return the fastest settings with which the job fits on this process's device, or raise if none can."""
+        from rowsift_services.modeling.memory.planner import Planner, fastest_settings
+
+        device = devices.for_running_job(self.cap)
+        if not device.is_gpu and self._has_ample_room(device):
+            return fastest_settings(self.workload, device)
+        planner = Planner(*self._folders(), device)
+        plan = planner.plan(self._measured_workload())
+        planner.refuse_if_hopeless(plan, self.job_name)
+        if not plan.fits:
+            handler.job.add_notice(
+                f"{self.job_name} may run out of memory: it needs about {format_size(plan.peak_bytes)}, and "
+                f"{format_size(device.total_bytes - device.taken_bytes)} is free."
+            )
+        return plan.settings
+
+    def block(self, *, in_workers: bool) -> int:
+        """Return how many columns of scores fit in one pass over the pool."""
+        from rowsift_services.modeling.memory.planner import Planner
+
+        device = devices.for_request(self.cap, in_workers=in_workers)
+        # Pods that score are most likely given what their server has.
+        device = device or devices.for_request(self.cap, in_workers=False)
+        assert device
+        return Planner(*self._folders(), device).plan(self._measured_workload()).block
+
+    def _has_ample_room(self, device: DeviceMemory) -> bool:
+        """Return whether the model is so small beside the device that there is nothing to plan."""
+        weight_count = _weight_count(self.model)
+        if weight_count is None or device.is_capped:
+            return False
+        return _AMPLE_BYTES_PER_WEIGHT * weight_count + _AMPLE_BYTES <= device.usable_bytes
+
+    def _folders(self) -> models.Folders:
+        return models.local_folders(self.model)
+
+    def _cache_path(self, device: DeviceMemory) -> Path:
+        question = (sources.OWN_DIGEST, device, self.model.id, {**vars(self), "model": None})
+        return cache_folder() / "memory" / f"{hashlib.sha256(repr(question).encode()).hexdigest()[:32]}.json"
+
+    def _measured_workload(self) -> WorkloadT:
+        """Return the workload with the length of the datasets' longest row."""
+        from rowsift_services.modeling.encoding.encoder import Encoder, Vocabulary
+
+        is_classifier = isinstance(self.workload, Inference) and self.workload.is_classifier
+        if not self.datasets or is_classifier:
+            return self.workload
+        encoder = Encoder(Vocabulary.shared(*self._folders()), self.encoding, keep_end=self.reads_test_items)
+        longest = 1
+        for dataset_id in self.datasets:
+            dataset = Dataset(manifests.load(self.model.store, dataset_id, "dataset").path(tables.ROWS))
+            positions = np.argsort(dataset.numbers("size"), kind="stable")[-_LONGEST_ROWS:]
+            encoded = encoder.encode_entries(dataset.entries(sorted(positions.tolist())), whole=True)
+            longest = max([longest, *(len(row.ids) for row in encoded if not isinstance(row, str))])
+        length = min(encoder.max_length, self.rows_per_sequence * longest + self.added_tokens)
+        return replace(self.workload, longest_row=length)
+
+
+def _resolution(workload: Workload, notices: Sequence[str] = ()) -> Resolution:
+    parameters = workload.parameters if isinstance(workload, GradientScoring) else None
+    return Resolution(workload.precision, parameters, list(notices))
+
+
+def _weight_count(model: StoredArtifact) -> int | None:
+    """Return how many weights a model's base has, if its manifests say so."""
+    if "parameters" in model.summary:
+        return model.summary["parameters"]
+    # A trained model is as large as the one that it was trained from.
+    origin = model.summary.get("base", {}).get("artifact") or model.spec.get("model")
+    try:
+        return _weight_count(manifests.load(model.store, origin)) if origin else None
+    except NotFoundError:
+        return None

@@ -1,0 +1,124 @@
+"""What the planner is given and what it answers: a device's memory, a model's memory settings, and a plan."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
+
+from rowsift_services.modeling.memory.workloads import Workload
+
+WorkloadT = TypeVar("WorkloadT", bound=Workload, covariant=True)
+
+# What CUDA itself takes of a GPU, beside the tensors.
+CUDA_CONTEXT_BYTES = 8 * 10**8
+MIN_BATCH_TOKENS = 64
+MIN_GRADIENT_BYTES = 1 << 26
+# The share of the memory that a plan leaves unused, for fragmentation and for the estimate's error.
+_GPU_SPARE = 0.1
+_CPU_SPARE = 0.05
+# A job whose estimate is over the memory by less than this share is tried, since the estimate may be that far out.
+_ESTIMATE_ERROR = 0.15
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    """The memory that one process may use: a GPU's, or on a CPU its resident memory."""
+
+    total_bytes: int
+    is_gpu: bool
+    # Whether the size is a limit that the user set, and not that of the hardware.
+    is_capped: bool = False
+    # How much of the total other processes hold now. It changes batches, and never a job's result.
+    taken_bytes: int = 0
+
+    @property
+    def usable_bytes(self) -> int:
+        """The most that a plan may use."""
+        spare = _GPU_SPARE if self.is_gpu else _CPU_SPARE
+        return int((self.total_bytes - self.taken_bytes) * (1 - spare))
+
+    @property
+    def hopeless_bytes(self) -> int:
+        """The estimate above which a job is refused. Nothing stops a process at a CPU's cap, so that is not risked."""
+        if self.is_capped and not self.is_gpu:
+            return self.total_bytes
+        return int(self.total_bytes * (1 + _ESTIMATE_ERROR))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemorySettings:
+    """The settings of a `LanguageModel` that change its memory, and its results only by rounding."""
+
+    batch_tokens: int
+    checkpointing: bool = False
+    gradient_bytes: int = 2 * 10**9
+    # A row is never split, so batches below this size save nothing where it is longest.
+    longest_row: int = MIN_BATCH_TOKENS
+    # Whether the job runs backward passes. If not, only the size of its batches matters.
+    has_gradients: bool = False
+
+    def apply_to(self, model: object) -> None:
+        """Make a `LanguageModel` or a `SequenceClassifier` run with these settings. The latter reads only the first."""
+        vars(model).update(
+            batch_tokens=self.batch_tokens, checkpointing=self.checkpointing, gradient_bytes=self.gradient_bytes
+        )
+
+    def reduced(self) -> "tuple[MemorySettings, str] | None":
+        """Return the next settings to try after memory has run out, and what changed, or None if nothing is left."""
+        can_halve = self.batch_tokens >= 2 * MIN_BATCH_TOKENS
+        halved = replace(self, batch_tokens=self.batch_tokens // 2), "in smaller batches"
+        if can_halve and self.batch_tokens > self.longest_row:
+            return halved
+        if self.has_gradients and not self.checkpointing:
+            return replace(self, checkpointing=True), "with activation checkpointing"
+        if self.has_gradients and self.gradient_bytes > MIN_GRADIENT_BYTES:
+            gradient_bytes = max(MIN_GRADIENT_BYTES, self.gradient_bytes // 4)
+            return replace(self, gradient_bytes=gradient_bytes), "with fewer layers' gradients at a time"
+        return halved if can_halve else None
+
+
+@dataclass(frozen=True)
+class Plan(Generic[WorkloadT]):
+    """The fastest way to run a job within a device's memory, or the smallest way if none fits."""
+
+    workload: WorkloadT
+    device: DeviceMemory
+    # What the workload's precision stands for, with "auto" at the larger of the precisions that it may become.
+    precision: str
+    settings: MemorySettings
+    # How many columns of scores are computed in one pass over the pool.
+    block: int
+    # The bytes of each part of the peak, such as "weights" and "activations".
+    parts: Mapping[str, int]
+    # What the planner has changed in the workload, in sentences for the user.
+    notices: tuple[str, ...] = ()
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most memory that the job is expected to hold."""
+        return sum(self.parts.values())
+
+    @property
+    def fits(self) -> bool:
+        """Whether the job fits with memory to spare."""
+        return self.peak_bytes <= self.device.usable_bytes
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether the job is too far from fitting to be worth a try."""
+        return self.peak_bytes > self.device.hopeless_bytes
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """A change that makes a job fit."""
+
+    # As the user would give it, such as "--quantization nf4".
+    flags: str
+    # The job's peak with it.
+    peak_bytes: int
+
+
+def format_size(size: float) -> str:
+    """Return a number of bytes as the user reads it, such as "2.5 GB"."""
+    gigabytes = size / 1e9
+    return f"{gigabytes:,.0f} GB" if gigabytes >= 100 else f"{gigabytes:.3g} GB"
