@@ -79,6 +79,9 @@ class Batch:
     positions: Tensor
     # [outputs]: the token to predict at each of those positions.
     labels: Tensor
+    # The same two on the host, where decisions can be made without waiting for a GPU.
+    host_positions: NDArray[np.int64]
+    host_labels: NDArray[np.int32]
     # None for a padded batch.
     packing: PackedLayout | None = None
 
@@ -92,13 +95,16 @@ class Batch:
         packing: PackedLayout | None = None,
     ) -> "Batch":
         """Put a batch on a device. `rows` is keyed by index, and `positions` has an array for each sequence."""
-        labels = [sequence.labels for row in rows.values() for sequence in row]
+        host_positions = np.concatenate(positions)
+        host_labels = np.concatenate([sequence.labels for row in rows.values() for sequence in row])
         return cls(
             row_indices=list(rows),
             inputs=list(rows.values()),
             ids=to_device(ids, device, torch.long),
-            positions=to_device(np.concatenate(positions), device, torch.long),
-            labels=to_device(np.concatenate(labels), device, torch.long),
+            positions=to_device(host_positions, device, torch.long),
+            labels=to_device(host_labels, device, torch.long),
+            host_positions=host_positions,
+            host_labels=host_labels,
             packing=packing,
         )
 

@@ -7,10 +7,13 @@ its sum is kept relative to the highest logit so far, and is rescaled whenever a
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rowsift_services.modeling import matmul
+from rowsift_services.modeling.devices import to_device
 from rowsift_services.modeling.precision import upcast
 
 # How many logits exist at a time. On a CPU, that is about what its cache holds.
@@ -32,7 +35,7 @@ class _VocabularyChunk(NamedTuple):
 
 
 def log_probs_and_greedy(
-    head: nn.Linear, states: Tensor, state_indices: Tensor, labels: Tensor
+    head: nn.Linear, states: Tensor, state_indices: Tensor, labels: NDArray[np.int32]
 ) -> tuple[Tensor, Tensor]:
     """Return each label's log-probability, and whether argmax would choose it. Both are [labels].
 
@@ -40,7 +43,7 @@ def log_probs_and_greedy(
     """
     max_logits, exp_sums = _start_softmax(states)
     label_logits = max_logits.new_zeros(len(labels))
-    was_best_so_far = torch.zeros_like(labels, dtype=torch.bool)
+    was_best_so_far = torch.zeros_like(label_logits, dtype=torch.bool)
     for logits, _, label_indices, label_columns in _vocabulary_chunks(head, states, labels):
         own_states = state_indices[label_indices]
         own_logits = logits[own_states]
@@ -54,7 +57,7 @@ def log_probs_and_greedy(
     return log_probs, was_best_so_far & (label_logits == max_logits[state_indices])
 
 
-def log_probs_and_state_gradients(head: nn.Linear, states: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def log_probs_and_state_gradients(head: nn.Linear, states: Tensor, labels: NDArray[np.int32]) -> tuple[Tensor, Tensor]:
     """Return each label's log-probability, [labels], and its cross-entropy's gradient at its state, [labels, width].
 
     With probabilities p and the head's rows w, that gradient is sum_v p_v w_v - w_label. If the label is nearly
@@ -67,11 +70,12 @@ def log_probs_and_state_gradients(head: nn.Linear, states: Tensor, labels: Tenso
     for logits, weight, label_indices, label_columns in _vocabulary_chunks(head, states, labels):
         label_logits[label_indices] = logits[label_indices, label_columns]
         rescale = _exponentiate_in_place(logits, max_logits)
-        logits[label_indices, label_columns] = 0
+        logits[label_indices, label_columns] = logits.new_zeros(())
         other_exp_sums = other_exp_sums * rescale + logits.sum(1)
         weighted_other_rows.mul_(rescale[:, None]).add_(matmul.linear(logits.to(weight.dtype), weight.T))
     exp_sums = other_exp_sums + (label_logits - max_logits).exp()
-    gradients = (weighted_other_rows - other_exp_sums[:, None] * head.weight[labels]) / exp_sums[:, None]
+    label_rows = head.weight[to_device(labels, states.device, torch.long)]
+    gradients = (weighted_other_rows - other_exp_sums[:, None] * label_rows) / exp_sums[:, None]
     return _log_softmax(label_logits, max_logits, exp_sums), gradients
 
 
@@ -81,15 +85,16 @@ def _start_softmax(states: Tensor) -> tuple[Tensor, Tensor]:
     return torch.full_like(exp_sums, torch.finfo(exp_sums.dtype).min), exp_sums
 
 
-def _vocabulary_chunks(head: nn.Linear, states: Tensor, labels: Tensor) -> Iterator[_VocabularyChunk]:
+def _vocabulary_chunks(head: nn.Linear, states: Tensor, labels: NDArray[np.int32]) -> Iterator[_VocabularyChunk]:
+    """Yield the head's output chunk by chunk. The labels are on the host, so sorting them never waits for a GPU."""
     entries = _CPU_ENTRIES if states.is_cpu else _GPU_ENTRIES
     size = max(1, entries // len(states) // _CHUNK_MULTIPLE) * _CHUNK_MULTIPLE
     for start in range(0, head.out_features, size):
         end = start + size
         weight = head.weight[start:end]
         bias = None if head.bias is None else head.bias[start:end]
-        (label_indices,) = torch.where((labels >= start) & (labels < end))
-        label_columns = labels[label_indices] - start
+        in_chunk = np.flatnonzero((labels >= start) & (labels < end))
+        label_indices, label_columns = to_device(np.stack([in_chunk, labels[in_chunk] - start]), states.device)
         yield _VocabularyChunk(upcast(matmul.linear(states, weight, bias)), weight, label_indices, label_columns)
 
 

@@ -1,7 +1,7 @@
 """Sends float32 matrix products to whichever of torch's two CPU libraries is faster on this processor.
 
 torch's default library can be much slower than oneDNN on some processors, and a little faster on others. So both are
-timed once. `ROWSIFT_MATMUL` overrides the choice. Nothing here changes what a GPU does.
+timed once. `ROWSIFT_MATMUL` overrides the choice. On a GPU, the like choice is whether to allow TF32.
 """
 
 import hashlib
@@ -72,6 +72,11 @@ def bfloat16_is_faster(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return rates()["bfloat16"] > _MIN_BFLOAT16_SPEEDUP * rates()[library()]
+
+
+def has_tf32(device: torch.device) -> bool:
+    """Return whether a device has TF32. NVIDIA's GPUs gained it together with bfloat16."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 @cache

@@ -180,16 +180,17 @@ class LanguageModel:
             first_position = 0 if weighted else len(ids) - 1
             inputs.append(ModelInput.at(ids, np.arange(first_position, len(ids))))
 
-        by_row: dict[int, NDArray[np.float64]] = {}
+        by_row: dict[int, Tensor] = {}
         for batch in self.batches(inputs):
             with torch.no_grad():
                 states = self.states(batch).double()
             counts = batch.outputs_per_row
-            weights = torch.as_tensor(np.concatenate([_rising_weights(count) for count in counts]), device=self.device)
-            means = torch.segment_reduce(states * weights[:, None], "sum", lengths=batch.ids.new_tensor(counts))
-            by_row.update(zip(batch.row_indices, means.cpu().numpy(), strict=True))
+            weights = to_device(np.concatenate([_rising_weights(count) for count in counts]), self.device)
+            lengths = to_device(counts, self.device)
+            means = torch.segment_reduce(states * weights[:, None], "sum", lengths=lengths, unsafe=True)
+            by_row.update(zip(batch.row_indices, means, strict=True))
             advance(len(batch.row_indices))
-        return np.stack([by_row[index] for index in range(len(rows))])
+        return torch.stack([by_row[index] for index in range(len(rows))]).cpu().numpy()
 
     def next_token_logits(
         self, prompts: Sequence[Sequence[int]], advance: Advance = ignore_progress
@@ -204,16 +205,24 @@ class LanguageModel:
 
     def likelihoods(self, rows: Sequence[Encoded], advance: Advance = ignore_progress) -> list[Likelihood]:
         """Return how likely the model finds each row's targets."""
-        by_row: dict[int, Likelihood] = {}
+        if not rows:
+            return []
+        order: list[int] = []
+        by_batch = []
         for batch in self.batches([ModelInput.for_targets(row) for row in rows]):
             with torch.no_grad():
-                log_probs, is_greedy = (values.cpu() for values in self._log_probs_and_greedy(batch))
-            row_starts = np.cumsum([0, *batch.outputs_per_row[:-1]])
-            totals = np.add.reduceat(log_probs.numpy(), row_starts).tolist()
-            all_greedy = np.logical_and.reduceat(is_greedy.numpy(), row_starts).tolist()
-            losses = CROSS_ENTROPY.row_losses(log_probs, [rows[index] for index in batch.row_indices]).tolist()
-            by_row.update(zip(batch.row_indices, map(Likelihood, totals, all_greedy, losses), strict=True))
+                by_batch.append(self._log_probs_and_greedy(batch))
+            order += batch.row_indices
             advance(len(batch.row_indices))
+
+        # The results are read only now, so that a GPU never waits for its next batch.
+        log_probs, is_greedy = (torch.cat(parts).cpu() for parts in zip(*by_batch, strict=True))
+        ordered_rows = [rows[index] for index in order]
+        row_starts = np.cumsum([0, *(row.target_count for row in ordered_rows[:-1])])
+        totals = np.add.reduceat(log_probs.numpy(), row_starts).tolist()
+        all_greedy = np.logical_and.reduceat(is_greedy.numpy(), row_starts).tolist()
+        losses = CROSS_ENTROPY.row_losses(log_probs, ordered_rows).tolist()
+        by_row = dict(zip(order, map(Likelihood, totals, all_greedy, losses), strict=True))
         return [by_row[index] for index in range(len(rows))]
 
     def _can_pack(self, rows: Sequence[RowInputs]) -> bool:
@@ -231,10 +240,11 @@ class LanguageModel:
     def _log_probs_and_greedy(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return each label's log-probability, and whether it is the likeliest token. Both are [outputs]."""
         # A question's choices all start from one position, at which the head need run only once.
-        positions, position_of_label = batch.positions.unique(return_inverse=True)
-        distinct = replace(batch, positions=positions)
+        positions, inverse = np.unique(batch.host_positions, return_inverse=True)
+        distinct = replace(batch, positions=to_device(positions, self.device), host_positions=positions)
+        position_of_label = to_device(inverse, self.device)
         if self.has_plain_head:
-            return head.log_probs_and_greedy(self.head, self.states(distinct), position_of_label, batch.labels)
+            return head.log_probs_and_greedy(self.head, self.states(distinct), position_of_label, batch.host_labels)
         logits = self.logits(distinct)
         is_greedy = logits.argmax(-1)[position_of_label] == batch.labels
         return label_log_probs(logits, batch.labels, position_of_label), is_greedy

@@ -13,11 +13,13 @@ which is what the fast path computes. So a new loss is one new class, and needs 
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import TypeVar
 
 from rowsift_services.data.tables import DatasetRow
+from rowsift_services.modeling.devices import to_device
 from rowsift_services.modeling.encoding.encoder import Encoded, Encoder
 from rowsift_services.modeling.precision import upcast
 
@@ -67,7 +69,7 @@ class CrossEntropy:
 
     def row_losses(self, token_log_probs: Tensor, rows: Sequence[Encoded]) -> Tensor:
         counts = [row.target_count for row in rows]
-        return -segment_sums(token_log_probs, counts) / token_log_probs.new_tensor(counts)
+        return -segment_sums(token_log_probs, counts) / to_device(counts, token_log_probs.device)
 
 
 CROSS_ENTROPY: Objective[Encoded] = CrossEntropy()
@@ -106,7 +108,7 @@ def shares_of_step(objective: Objective[RowT], rows: Sequence[RowT], average: Av
 
 def summed_loss(objective: Objective[RowT], token_log_probs: Tensor, rows: Sequence[RowT], average: Average) -> Tensor:
     """Return a batch's part of a training step's loss, before it is divided by the sum of the step's shares."""
-    shares = token_log_probs.new_tensor(shares_of_step(objective, rows, average))
+    shares = to_device(shares_of_step(objective, rows, average), token_log_probs.device)
     return (objective.row_losses(token_log_probs, rows) * shares).sum()
 
 
@@ -116,6 +118,7 @@ def segment_sums(values: Tensor, counts: Sequence[int]) -> Tensor:
     Unlike `index_add`, it adds in the same order on every run of a GPU, and unlike `segment_reduce` it can be
     differentiated twice.
     """
-    columns = torch.arange(max(counts), device=values.device)
-    is_filled = columns < columns.new_tensor(counts)[:, None]
-    return values.new_zeros(is_filled.shape).masked_scatter(is_filled, values).sum(1)
+    width = max(counts)
+    # Each run gets a line of a table, whose other cells stay 0.
+    cells = to_device(np.flatnonzero(np.arange(width) < np.array(counts)[:, None]), values.device)
+    return values.new_zeros(len(counts) * width).index_copy(0, cells, values).view(len(counts), width).sum(1)

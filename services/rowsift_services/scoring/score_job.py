@@ -5,6 +5,7 @@ The job only connects things to the store. `stage_plan` decides which shards the
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Annotated
@@ -30,7 +31,7 @@ from rowsift_services.scoring.base_job import ParameterSelector
 from rowsift_services.scoring.checkpoints import StoredCheckpoint, mean_learning_rates
 from rowsift_services.scoring.context import ScoringContext, checked_passes
 from rowsift_services.scoring.passes import ShardOutput, reduce_pass, run_pass
-from rowsift_services.scoring.precision import choose_precision
+from rowsift_services.scoring.precision import choose_precision, computing_in, weight_precision
 from rowsift_services.scoring.references import ReferenceSet
 from rowsift_services.scoring.rows import UsableRows, describe_unread
 from rowsift_services.scoring.stage_plan import ScoringStage, StagePlan
@@ -131,7 +132,8 @@ class ScoreHandler(DatasetJobHandler[ScoreSpec]):
         rows = self._open_stage.prefetcher.take(shard)
         # A method may go over its rows more than once, and so report more of them than there are.
         advance = progress_counter(max(1, len(rows.windows)), lambda done: self.report_progress(min(1, done)))
-        return run_pass(self._open_stage.context, scoring_stage.pass_index, rows, advance).to_record()
+        with computing_in(self._precision) if self._checkpoints else nullcontext():
+            return run_pass(self._open_stage.context, scoring_stage.pass_index, rows, advance).to_record()
 
     def _make_context(self, stage: ScoringStage, precision: str | None = None) -> ScoringContext:
         """Return what a stage's shards share. The model runs in `precision` if that is given, or else in the job's."""
@@ -174,7 +176,7 @@ class ScoreHandler(DatasetJobHandler[ScoreSpec]):
 
     def _load_model(self, checkpoint: StoredCheckpoint, precision: str | None) -> "LanguageModel | SequenceClassifier":
         self.report_progress()
-        load_spec = LoadSpec(precision or self._precision, quantization=self.spec.quantization)
+        load_spec = LoadSpec(precision or weight_precision(self._precision), quantization=self.spec.quantization)
         if self._method.model_kind == "classifier":
             return checkpoint.load_classifier(load_spec)
         return checkpoint.load_language_model(load_spec)

@@ -107,9 +107,9 @@ def test_the_chunked_head_equals_a_whole_softmax(layer):
     table = layer(states).log_softmax(-1)
     labels, places = torch.where(torch.arange(40) < 20, table.argmax(1), torch.arange(40) * 22), torch.arange(40)
     (expected,) = torch.autograd.grad(-table[places, labels].sum(), states)
-    found = head.log_probs_and_state_gradients(layer, states.detach(), labels)
+    found = head.log_probs_and_state_gradients(layer, states.detach(), labels.numpy())
     torch.testing.assert_close(found, (table[places, labels].detach(), expected))
-    values, greedy = head.log_probs_and_greedy(layer, states.detach(), places, labels)
+    values, greedy = head.log_probs_and_greedy(layer, states.detach(), places, labels.numpy())
     torch.testing.assert_close(values, table[places, labels].detach())
     assert greedy.tolist() == (table.argmax(1) == labels).tolist()
 
@@ -117,7 +117,7 @@ def test_the_chunked_head_equals_a_whole_softmax(layer):
 def test_of_tokens_that_tie_only_the_first_is_greedy(layer):
     labels = torch.tensor([300, 301, 600, 5])
     layer.bias[labels[:3]] = 50
-    _, greedy = head.log_probs_and_greedy(layer, torch.zeros(1, 8).double(), torch.zeros(4).long(), labels)
+    _, greedy = head.log_probs_and_greedy(layer, torch.zeros(1, 8).double(), torch.zeros(4).long(), labels.numpy())
     assert greedy.tolist() == [True, False, False, False]
 
 

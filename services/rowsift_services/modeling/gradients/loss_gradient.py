@@ -60,7 +60,7 @@ def forward(
 def at_states(model: LanguageModel, batch: Batch, objective: Objective[RowT], rows: Sequence[RowT]) -> LossGradient:
     """Run a batch up to the head's input. This never holds all the logits, but needs a plain head and skips it."""
     states = model.states(batch)
-    log_probs, gradient = head.log_probs_and_state_gradients(model.head, states.detach(), batch.labels)
+    log_probs, gradient = head.log_probs_and_state_gradients(model.head, states.detach(), batch.host_labels)
     return _apply_weights(states, gradient, objectives.token_weights(objective, log_probs, rows), batch)
 
 
