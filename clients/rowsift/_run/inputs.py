@@ -3,13 +3,14 @@
 A source is whatever the user gave: a path, a hub id, an artifact or its id, rows in memory, or a list of these.
 """
 
+import copy
 import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from rowsift._io import converters, in_memory, row_files, sources
 from rowsift._run.artifact import RECEIPT, Artifact, SummaryT, check_base, name_of
@@ -17,7 +18,7 @@ from rowsift._run.fields import SubjectFields
 from rowsift._run.jobs import RunBase
 from rowsift._run.messages import build
 from rowsift._run.pins import ALL_ROWS, EXAMPLES, MODEL, MODEL_WITH_OPTIMIZER, TEST_ITEMS, InputRead, Pins
-from rowsift._shared.wire import MOMENTS_FILE, STEPS_FILE, file_digest, short_id
+from rowsift._shared.wire import MOMENTS_FILE, STEPS_FILE, file_digest, is_weights_file, short_id
 from rowsift._transport.connection import Connection
 from rowsift.errors import InputError, NotFoundError, _writing
 from rowsift.options import StrPath
@@ -50,6 +51,7 @@ class InputReader(RunBase):
             self.salt = self.pins.salt
         self._reads: list[InputRead] = []
         self._base_model = base_model
+        self._reads_weights = True
         self._has_template = template is not None
         self._columns = dict(columns or {})
         # The keys of `columns` that have fitted an input so far.
@@ -256,6 +258,12 @@ class InputReader(RunBase):
 
     # Models
 
+    def without_weights(self) -> Self:
+        """Return a view that reads only a model's configuration and tokenizer, which is enough to plan its jobs."""
+        view = copy.copy(self)
+        view._reads_weights = False
+        return view
+
     def read_subject(self, source: object) -> SubjectFields:
         """Return the fields of an evaluation that say what answers: a model, or a hosted one written endpoint:NAME."""
         endpoint = sources.endpoint_name(source)
@@ -301,6 +309,10 @@ class InputReader(RunBase):
 
     def _import_model_folder(self, folder: Path, given_base: object, with_training: bool) -> Artifact[ModelSummary]:
         files = sources.model_files(folder)
+        if not self._reads_weights:
+            base = self._read_adapter_base(folder, given_base) if "adapter_config.json" in files else None
+            settings = {name: path for name, path in files.items() if not is_weights_file(name)}
+            return self._import_model({"files": self._upload(settings), "base": base})
         if with_training:
             files |= self._find_optimizer_files(folder)
         base = None
@@ -331,11 +343,14 @@ class InputReader(RunBase):
         if not named_base:
             return None
         base = self.read_model(named_base, own_base=True)
-        check_base(adapter, base)
+        if self._reads_weights:
+            check_base(adapter, base)
         return base
 
     def _import_model(self, spec: Mapping[str, object]) -> Artifact[ModelSummary]:
-        request = artifacts_pb2.ImportModelRequest(spec=build(artifacts_pb2.ImportModelSpec, **spec))
+        config_only = None if self._reads_weights else True
+        message = build(artifacts_pb2.ImportModelSpec, config_only=config_only, **spec)
+        request = artifacts_pb2.ImportModelRequest(spec=message)
         return self._await_job("Fetching the model", self.connection.artifacts.ImportModel, request)
 
     # The store

@@ -25,5 +25,6 @@ def parse_size(flag: str, size: str | int) -> int:
 
 
 def format_size(byte_count: float) -> str:
-    """Return a size for a reader, as in "2.5 GB"."""
-    return f"{byte_count / GIGABYTE:,.1f} GB"
+    """Return a size for a reader, with three digits at most, as in "2.5 GB" and "108 GB"."""
+    gigabytes = byte_count / GIGABYTE
+    return f"{gigabytes:,.0f} GB" if gigabytes >= 100 else f"{gigabytes:.3g} GB"

@@ -52,6 +52,11 @@ SERVER_OPTIONS = [
 ]
 
 
+def is_weights_file(name: str) -> bool:
+    """Say whether one of a model's files holds its weights, or lists the files that do."""
+    return name.endswith((".safetensors", ".safetensors.index.json"))
+
+
 def is_local(address: str) -> bool:
     """Say whether HOST:PORT or unix:PATH can only be reached from this machine."""
     host = address.rpartition(":")[0].strip("[]")

@@ -32,6 +32,8 @@ class ModelSummary(TypedDict, total=False):
     """Its base model, if it is an adapter."""
     parameters: int
     """How many weights it has, if it was imported and is not an adapter."""
+    config_only: bool
+    """True if it was read without its weights, as `fit` reads it."""
 
 
 class TrainedModelSummary(ModelSummary):

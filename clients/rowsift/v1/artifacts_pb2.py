@@ -27,7 +27,7 @@ from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from rowsift.v1 import jobs_pb2 as rowsift_dot_v1_dot_jobs__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1arowsift/v1/artifacts.proto\x12\nrowsift.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x15rowsift/v1/jobs.proto\"\xdd\x01\n\x08\x41rtifact\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x16\n\x0e\x66ormat_version\x18\x03 \x01(\r\x12\x1f\n\x05\x66iles\x18\x04 \x03(\x0b\x32\x10.rowsift.v1.File\x12\x0e\n\x06inputs\x18\x05 \x03(\t\x12%\n\x04spec\x18\x06 \x01(\x0b\x32\x17.google.protobuf.Struct\x12(\n\x07summary\x18\x07 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x0f\n\x07notices\x18\x08 \x03(\t\x12\x0c\n\x04kept\x18\t \x01(\x08\"$\n\x04\x46ile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\"=\n\tHubSource\x12\x0c\n\x04repo\x18\x01 \x01(\t\x12\x15\n\x08revision\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_revision\"*\n\x17\x46indMissingBlobsRequest\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"+\n\x18\x46indMissingBlobsResponse\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"M\n\x11UploadBlobRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x11\n\x04size\x18\x03 \x01(\x04H\x00\x88\x01\x01\x42\x07\n\x05_size\"\x14\n\x12UploadBlobResponse\"\xb2\x02\n\x11ImportDatasetSpec\x12\x1f\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x10.rowsift.v1.File\x12\"\n\x03hub\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.HubSource\x12\x13\n\x06\x63onfig\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05split\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x1e\n\x04part\x18\x05 \x01(\x0e\x32\x10.rowsift.v1.Part\x12;\n\x07\x63olumns\x18\x06 \x03(\x0b\x32*.rowsift.v1.ImportDatasetSpec.ColumnsEntry\x12\r\n\x05\x66ound\x18\x07 \x03(\t\x1a.\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07_configB\x08\n\x06_split\"Q\n\x14ImportDatasetRequest\x12+\n\x04spec\x18\x01 \x01(\x0b\x32\x1d.rowsift.v1.ImportDatasetSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"5\n\x15ImportDatasetResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"\x9b\x01\n\x10ImportScoresSpec\x12\x1f\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x10.rowsift.v1.File\x12\x13\n\x06\x63olumn\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x19\n\x0clowest_first\x18\x03 \x01(\x08H\x01\x88\x01\x01\x12\x11\n\x04pool\x18\x04 \x01(\tH\x02\x88\x01\x01\x42\t\n\x07_columnB\x0f\n\r_lowest_firstB\x07\n\x05_pool\"O\n\x13ImportScoresRequest\x12*\n\x04spec\x18\x01 \x01(\x0b\x32\x1c.rowsift.v1.ImportScoresSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"4\n\x14ImportScoresResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"r\n\x0fImportModelSpec\x12\x1f\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x10.rowsift.v1.File\x12\"\n\x03hub\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.HubSource\x12\x11\n\x04\x62\x61se\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\x07\n\x05_base\"M\n\x12ImportModelRequest\x12)\n\x04spec\x18\x01 \x01(\x0b\x32\x1b.rowsift.v1.ImportModelSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"3\n\x13ImportModelResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"0\n\x10ImportRecipeSpec\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06inputs\x18\x02 \x03(\t\"A\n\x13ImportRecipeRequest\x12*\n\x04spec\x18\x01 \x01(\x0b\x32\x1c.rowsift.v1.ImportRecipeSpec\"4\n\x14ImportRecipeResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\" \n\x12GetArtifactRequest\x12\n\n\x02id\x18\x01 \x01(\t\"=\n\x13GetArtifactResponse\x12&\n\x08\x61rtifact\x18\x01 \x01(\x0b\x32\x14.rowsift.v1.Artifact\"P\n\x14ListArtifactsRequest\x12\x16\n\tpage_size\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x12\n\npage_token\x18\x02 \x01(\tB\x0c\n\n_page_size\"Y\n\x15ListArtifactsResponse\x12\'\n\tartifacts\x18\x01 \x03(\x0b\x32\x14.rowsift.v1.Artifact\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"%\n\x13\x44ownloadBlobRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\"$\n\x14\x44ownloadBlobResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"%\n\x16VerifyArtifactsRequest\x12\x0b\n\x03ids\x18\x01 \x03(\t\"7\n\x17VerifyArtifactsResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08problems\x18\x02 \x03(\t\"2\n\x13KeepArtifactRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07release\x18\x02 \x01(\x08\">\n\x14KeepArtifactResponse\x12&\n\x08\x61rtifact\x18\x01 \x01(\x0b\x32\x14.rowsift.v1.Artifact\"A\n\x14HoldArtifactsRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x0f\n\x07release\x18\x03 \x01(\x08\"\x17\n\x15HoldArtifactsResponse\"W\n\x15PruneArtifactsRequest\x12-\n\nunused_for\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\"U\n\x16PruneArtifactsResponse\x12\x11\n\tartifacts\x18\x01 \x01(\x04\x12\x0c\n\x04jobs\x18\x02 \x01(\x04\x12\r\n\x05\x62ytes\x18\x03 \x01(\x04\x12\x0b\n\x03ids\x18\x04 \x03(\t*T\n\x04Part\x12\x14\n\x10PART_UNSPECIFIED\x10\x00\x12\r\n\tPART_TEST\x10\x01\x12\x11\n\rPART_EXAMPLES\x10\x02\x12\x14\n\x10PART_PREDICTIONS\x10\x03\x32\xe6\x08\n\x0f\x41rtifactService\x12]\n\x10\x46indMissingBlobs\x12#.rowsift.v1.FindMissingBlobsRequest\x1a$.rowsift.v1.FindMissingBlobsResponse\x12M\n\nUploadBlob\x12\x1d.rowsift.v1.UploadBlobRequest\x1a\x1e.rowsift.v1.UploadBlobResponse(\x01\x12T\n\rImportDataset\x12 .rowsift.v1.ImportDatasetRequest\x1a!.rowsift.v1.ImportDatasetResponse\x12Q\n\x0cImportScores\x12\x1f.rowsift.v1.ImportScoresRequest\x1a .rowsift.v1.ImportScoresResponse\x12N\n\x0bImportModel\x12\x1e.rowsift.v1.ImportModelRequest\x1a\x1f.rowsift.v1.ImportModelResponse\x12Q\n\x0cImportRecipe\x12\x1f.rowsift.v1.ImportRecipeRequest\x1a .rowsift.v1.ImportRecipeResponse\x12N\n\x0bGetArtifact\x12\x1e.rowsift.v1.GetArtifactRequest\x1a\x1f.rowsift.v1.GetArtifactResponse\x12T\n\rListArtifacts\x12 .rowsift.v1.ListArtifactsRequest\x1a!.rowsift.v1.ListArtifactsResponse\x12S\n\x0c\x44ownloadBlob\x12\x1f.rowsift.v1.DownloadBlobRequest\x1a .rowsift.v1.DownloadBlobResponse0\x01\x12\\\n\x0fVerifyArtifacts\x12\".rowsift.v1.VerifyArtifactsRequest\x1a#.rowsift.v1.VerifyArtifactsResponse0\x01\x12Q\n\x0cKeepArtifact\x12\x1f.rowsift.v1.KeepArtifactRequest\x1a .rowsift.v1.KeepArtifactResponse\x12T\n\rHoldArtifacts\x12 .rowsift.v1.HoldArtifactsRequest\x1a!.rowsift.v1.HoldArtifactsResponse\x12W\n\x0ePruneArtifacts\x12!.rowsift.v1.PruneArtifactsRequest\x1a\".rowsift.v1.PruneArtifactsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1arowsift/v1/artifacts.proto\x12\nrowsift.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x15rowsift/v1/jobs.proto\"\xdd\x01\n\x08\x41rtifact\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x16\n\x0e\x66ormat_version\x18\x03 \x01(\r\x12\x1f\n\x05\x66iles\x18\x04 \x03(\x0b\x32\x10.rowsift.v1.File\x12\x0e\n\x06inputs\x18\x05 \x03(\t\x12%\n\x04spec\x18\x06 \x01(\x0b\x32\x17.google.protobuf.Struct\x12(\n\x07summary\x18\x07 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x0f\n\x07notices\x18\x08 \x03(\t\x12\x0c\n\x04kept\x18\t \x01(\x08\"$\n\x04\x46ile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\"=\n\tHubSource\x12\x0c\n\x04repo\x18\x01 \x01(\t\x12\x15\n\x08revision\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_revision\"*\n\x17\x46indMissingBlobsRequest\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"+\n\x18\x46indMissingBlobsResponse\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"M\n\x11UploadBlobRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x11\n\x04size\x18\x03 \x01(\x04H\x00\x88\x01\x01\x42\x07\n\x05_size\"\x14\n\x12UploadBlobResponse\"\xb2\x02\n\x11ImportDatasetSpec\x12\x1f\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x10.rowsift.v1.File\x12\"\n\x03hub\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.HubSource\x12\x13\n\x06\x63onfig\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05split\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x1e\n\x04part\x18\x05 \x01(\x0e\x32\x10.rowsift.v1.Part\x12;\n\x07\x63olumns\x18\x06 \x03(\x0b\x32*.rowsift.v1.ImportDatasetSpec.ColumnsEntry\x12\r\n\x05\x66ound\x18\x07 \x03(\t\x1a.\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07_configB\x08\n\x06_split\"Q\n\x14ImportDatasetRequest\x12+\n\x04spec\x18\x01 \x01(\x0b\x32\x1d.rowsift.v1.ImportDatasetSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"5\n\x15ImportDatasetResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"\x9b\x01\n\x10ImportScoresSpec\x12\x1f\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x10.rowsift.v1.File\x12\x13\n\x06\x63olumn\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x19\n\x0clowest_first\x18\x03 \x01(\x08H\x01\x88\x01\x01\x12\x11\n\x04pool\x18\x04 \x01(\tH\x02\x88\x01\x01\x42\t\n\x07_columnB\x0f\n\r_lowest_firstB\x07\n\x05_pool\"O\n\x13ImportScoresRequest\x12*\n\x04spec\x18\x01 \x01(\x0b\x32\x1c.rowsift.v1.ImportScoresSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"4\n\x14ImportScoresResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"\x9c\x01\n\x0fImportModelSpec\x12\x1f\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x10.rowsift.v1.File\x12\"\n\x03hub\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.HubSource\x12\x11\n\x04\x62\x61se\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x18\n\x0b\x63onfig_only\x18\x04 \x01(\x08H\x01\x88\x01\x01\x42\x07\n\x05_baseB\x0e\n\x0c_config_only\"M\n\x12ImportModelRequest\x12)\n\x04spec\x18\x01 \x01(\x0b\x32\x1b.rowsift.v1.ImportModelSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"3\n\x13ImportModelResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"0\n\x10ImportRecipeSpec\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06inputs\x18\x02 \x03(\t\"A\n\x13ImportRecipeRequest\x12*\n\x04spec\x18\x01 \x01(\x0b\x32\x1c.rowsift.v1.ImportRecipeSpec\"4\n\x14ImportRecipeResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\" \n\x12GetArtifactRequest\x12\n\n\x02id\x18\x01 \x01(\t\"=\n\x13GetArtifactResponse\x12&\n\x08\x61rtifact\x18\x01 \x01(\x0b\x32\x14.rowsift.v1.Artifact\"P\n\x14ListArtifactsRequest\x12\x16\n\tpage_size\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x12\n\npage_token\x18\x02 \x01(\tB\x0c\n\n_page_size\"Y\n\x15ListArtifactsResponse\x12\'\n\tartifacts\x18\x01 \x03(\x0b\x32\x14.rowsift.v1.Artifact\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"%\n\x13\x44ownloadBlobRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\"$\n\x14\x44ownloadBlobResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"%\n\x16VerifyArtifactsRequest\x12\x0b\n\x03ids\x18\x01 \x03(\t\"7\n\x17VerifyArtifactsResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08problems\x18\x02 \x03(\t\"2\n\x13KeepArtifactRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07release\x18\x02 \x01(\x08\">\n\x14KeepArtifactResponse\x12&\n\x08\x61rtifact\x18\x01 \x01(\x0b\x32\x14.rowsift.v1.Artifact\"A\n\x14HoldArtifactsRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x0f\n\x07release\x18\x03 \x01(\x08\"\x17\n\x15HoldArtifactsResponse\"W\n\x15PruneArtifactsRequest\x12-\n\nunused_for\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\"U\n\x16PruneArtifactsResponse\x12\x11\n\tartifacts\x18\x01 \x01(\x04\x12\x0c\n\x04jobs\x18\x02 \x01(\x04\x12\r\n\x05\x62ytes\x18\x03 \x01(\x04\x12\x0b\n\x03ids\x18\x04 \x03(\t*T\n\x04Part\x12\x14\n\x10PART_UNSPECIFIED\x10\x00\x12\r\n\tPART_TEST\x10\x01\x12\x11\n\rPART_EXAMPLES\x10\x02\x12\x14\n\x10PART_PREDICTIONS\x10\x03\x32\xe6\x08\n\x0f\x41rtifactService\x12]\n\x10\x46indMissingBlobs\x12#.rowsift.v1.FindMissingBlobsRequest\x1a$.rowsift.v1.FindMissingBlobsResponse\x12M\n\nUploadBlob\x12\x1d.rowsift.v1.UploadBlobRequest\x1a\x1e.rowsift.v1.UploadBlobResponse(\x01\x12T\n\rImportDataset\x12 .rowsift.v1.ImportDatasetRequest\x1a!.rowsift.v1.ImportDatasetResponse\x12Q\n\x0cImportScores\x12\x1f.rowsift.v1.ImportScoresRequest\x1a .rowsift.v1.ImportScoresResponse\x12N\n\x0bImportModel\x12\x1e.rowsift.v1.ImportModelRequest\x1a\x1f.rowsift.v1.ImportModelResponse\x12Q\n\x0cImportRecipe\x12\x1f.rowsift.v1.ImportRecipeRequest\x1a .rowsift.v1.ImportRecipeResponse\x12N\n\x0bGetArtifact\x12\x1e.rowsift.v1.GetArtifactRequest\x1a\x1f.rowsift.v1.GetArtifactResponse\x12T\n\rListArtifacts\x12 .rowsift.v1.ListArtifactsRequest\x1a!.rowsift.v1.ListArtifactsResponse\x12S\n\x0c\x44ownloadBlob\x12\x1f.rowsift.v1.DownloadBlobRequest\x1a .rowsift.v1.DownloadBlobResponse0\x01\x12\\\n\x0fVerifyArtifacts\x12\".rowsift.v1.VerifyArtifactsRequest\x1a#.rowsift.v1.VerifyArtifactsResponse0\x01\x12Q\n\x0cKeepArtifact\x12\x1f.rowsift.v1.KeepArtifactRequest\x1a .rowsift.v1.KeepArtifactResponse\x12T\n\rHoldArtifacts\x12 .rowsift.v1.HoldArtifactsRequest\x1a!.rowsift.v1.HoldArtifactsResponse\x12W\n\x0ePruneArtifacts\x12!.rowsift.v1.PruneArtifactsRequest\x1a\".rowsift.v1.PruneArtifactsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,8 +36,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_IMPORTDATASETSPEC_COLUMNSENTRY']._loaded_options = None
   _globals['_IMPORTDATASETSPEC_COLUMNSENTRY']._serialized_options = b'8\001'
-  _globals['_PART']._serialized_start=2628
-  _globals['_PART']._serialized_end=2712
+  _globals['_PART']._serialized_start=2671
+  _globals['_PART']._serialized_end=2755
   _globals['_ARTIFACT']._serialized_start=128
   _globals['_ARTIFACT']._serialized_end=349
   _globals['_FILE']._serialized_start=351
@@ -66,46 +66,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_IMPORTSCORESREQUEST']._serialized_end=1326
   _globals['_IMPORTSCORESRESPONSE']._serialized_start=1328
   _globals['_IMPORTSCORESRESPONSE']._serialized_end=1380
-  _globals['_IMPORTMODELSPEC']._serialized_start=1382
-  _globals['_IMPORTMODELSPEC']._serialized_end=1496
-  _globals['_IMPORTMODELREQUEST']._serialized_start=1498
-  _globals['_IMPORTMODELREQUEST']._serialized_end=1575
-  _globals['_IMPORTMODELRESPONSE']._serialized_start=1577
-  _globals['_IMPORTMODELRESPONSE']._serialized_end=1628
-  _globals['_IMPORTRECIPESPEC']._serialized_start=1630
-  _globals['_IMPORTRECIPESPEC']._serialized_end=1678
-  _globals['_IMPORTRECIPEREQUEST']._serialized_start=1680
-  _globals['_IMPORTRECIPEREQUEST']._serialized_end=1745
-  _globals['_IMPORTRECIPERESPONSE']._serialized_start=1747
-  _globals['_IMPORTRECIPERESPONSE']._serialized_end=1799
-  _globals['_GETARTIFACTREQUEST']._serialized_start=1801
-  _globals['_GETARTIFACTREQUEST']._serialized_end=1833
-  _globals['_GETARTIFACTRESPONSE']._serialized_start=1835
-  _globals['_GETARTIFACTRESPONSE']._serialized_end=1896
-  _globals['_LISTARTIFACTSREQUEST']._serialized_start=1898
-  _globals['_LISTARTIFACTSREQUEST']._serialized_end=1978
-  _globals['_LISTARTIFACTSRESPONSE']._serialized_start=1980
-  _globals['_LISTARTIFACTSRESPONSE']._serialized_end=2069
-  _globals['_DOWNLOADBLOBREQUEST']._serialized_start=2071
-  _globals['_DOWNLOADBLOBREQUEST']._serialized_end=2108
-  _globals['_DOWNLOADBLOBRESPONSE']._serialized_start=2110
-  _globals['_DOWNLOADBLOBRESPONSE']._serialized_end=2146
-  _globals['_VERIFYARTIFACTSREQUEST']._serialized_start=2148
-  _globals['_VERIFYARTIFACTSREQUEST']._serialized_end=2185
-  _globals['_VERIFYARTIFACTSRESPONSE']._serialized_start=2187
-  _globals['_VERIFYARTIFACTSRESPONSE']._serialized_end=2242
-  _globals['_KEEPARTIFACTREQUEST']._serialized_start=2244
-  _globals['_KEEPARTIFACTREQUEST']._serialized_end=2294
-  _globals['_KEEPARTIFACTRESPONSE']._serialized_start=2296
-  _globals['_KEEPARTIFACTRESPONSE']._serialized_end=2358
-  _globals['_HOLDARTIFACTSREQUEST']._serialized_start=2360
-  _globals['_HOLDARTIFACTSREQUEST']._serialized_end=2425
-  _globals['_HOLDARTIFACTSRESPONSE']._serialized_start=2427
-  _globals['_HOLDARTIFACTSRESPONSE']._serialized_end=2450
-  _globals['_PRUNEARTIFACTSREQUEST']._serialized_start=2452
-  _globals['_PRUNEARTIFACTSREQUEST']._serialized_end=2539
-  _globals['_PRUNEARTIFACTSRESPONSE']._serialized_start=2541
-  _globals['_PRUNEARTIFACTSRESPONSE']._serialized_end=2626
-  _globals['_ARTIFACTSERVICE']._serialized_start=2715
-  _globals['_ARTIFACTSERVICE']._serialized_end=3841
+  _globals['_IMPORTMODELSPEC']._serialized_start=1383
+  _globals['_IMPORTMODELSPEC']._serialized_end=1539
+  _globals['_IMPORTMODELREQUEST']._serialized_start=1541
+  _globals['_IMPORTMODELREQUEST']._serialized_end=1618
+  _globals['_IMPORTMODELRESPONSE']._serialized_start=1620
+  _globals['_IMPORTMODELRESPONSE']._serialized_end=1671
+  _globals['_IMPORTRECIPESPEC']._serialized_start=1673
+  _globals['_IMPORTRECIPESPEC']._serialized_end=1721
+  _globals['_IMPORTRECIPEREQUEST']._serialized_start=1723
+  _globals['_IMPORTRECIPEREQUEST']._serialized_end=1788
+  _globals['_IMPORTRECIPERESPONSE']._serialized_start=1790
+  _globals['_IMPORTRECIPERESPONSE']._serialized_end=1842
+  _globals['_GETARTIFACTREQUEST']._serialized_start=1844
+  _globals['_GETARTIFACTREQUEST']._serialized_end=1876
+  _globals['_GETARTIFACTRESPONSE']._serialized_start=1878
+  _globals['_GETARTIFACTRESPONSE']._serialized_end=1939
+  _globals['_LISTARTIFACTSREQUEST']._serialized_start=1941
+  _globals['_LISTARTIFACTSREQUEST']._serialized_end=2021
+  _globals['_LISTARTIFACTSRESPONSE']._serialized_start=2023
+  _globals['_LISTARTIFACTSRESPONSE']._serialized_end=2112
+  _globals['_DOWNLOADBLOBREQUEST']._serialized_start=2114
+  _globals['_DOWNLOADBLOBREQUEST']._serialized_end=2151
+  _globals['_DOWNLOADBLOBRESPONSE']._serialized_start=2153
+  _globals['_DOWNLOADBLOBRESPONSE']._serialized_end=2189
+  _globals['_VERIFYARTIFACTSREQUEST']._serialized_start=2191
+  _globals['_VERIFYARTIFACTSREQUEST']._serialized_end=2228
+  _globals['_VERIFYARTIFACTSRESPONSE']._serialized_start=2230
+  _globals['_VERIFYARTIFACTSRESPONSE']._serialized_end=2285
+  _globals['_KEEPARTIFACTREQUEST']._serialized_start=2287
+  _globals['_KEEPARTIFACTREQUEST']._serialized_end=2337
+  _globals['_KEEPARTIFACTRESPONSE']._serialized_start=2339
+  _globals['_KEEPARTIFACTRESPONSE']._serialized_end=2401
+  _globals['_HOLDARTIFACTSREQUEST']._serialized_start=2403
+  _globals['_HOLDARTIFACTSREQUEST']._serialized_end=2468
+  _globals['_HOLDARTIFACTSRESPONSE']._serialized_start=2470
+  _globals['_HOLDARTIFACTSRESPONSE']._serialized_end=2493
+  _globals['_PRUNEARTIFACTSREQUEST']._serialized_start=2495
+  _globals['_PRUNEARTIFACTSREQUEST']._serialized_end=2582
+  _globals['_PRUNEARTIFACTSRESPONSE']._serialized_start=2584
+  _globals['_PRUNEARTIFACTSRESPONSE']._serialized_end=2669
+  _globals['_ARTIFACTSERVICE']._serialized_start=2758
+  _globals['_ARTIFACTSERVICE']._serialized_end=3884
 # @@protoc_insertion_point(module_scope)

@@ -514,8 +514,13 @@ class ImportModelSpec(_message.Message):
     FILES_FIELD_NUMBER: _builtins.int
     HUB_FIELD_NUMBER: _builtins.int
     BASE_FIELD_NUMBER: _builtins.int
+    CONFIG_ONLY_FIELD_NUMBER: _builtins.int
     base: _builtins.str
     """For an adapter, the id of the model that it adapts. Default: the hub model that its configuration names."""
+    config_only: _builtins.bool
+    """Read only the configuration and the tokenizer, and no weights. Such a model serves to plan jobs, and cannot run
+    any. Default: false.
+    """
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]:
         """The uploaded files of a model folder."""
@@ -530,14 +535,20 @@ class ImportModelSpec(_message.Message):
         files: _abc.Iterable[Global___File] | None = ...,
         hub: Global___HubSource | None = ...,
         base: _builtins.str | None = ...,
+        config_only: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_base", b"_base", "base", b"base", "hub", b"hub"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_base", b"_base", "_config_only", b"_config_only", "base", b"base", "config_only", b"config_only", "hub", b"hub"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_base", b"_base", "base", b"base", "files", b"files", "hub", b"hub"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_base", b"_base", "_config_only", b"_config_only", "base", b"base", "config_only", b"config_only", "files", b"files", "hub", b"hub"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__base: _TypeAlias = _typing.Literal["base"]  # noqa: Y015
     _WhichOneofArgType__base: _TypeAlias = _typing.Literal["_base", b"_base"]  # noqa: Y015
+    _WhichOneofReturnType__config_only: _TypeAlias = _typing.Literal["config_only"]  # noqa: Y015
+    _WhichOneofArgType__config_only: _TypeAlias = _typing.Literal["_config_only", b"_config_only"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__base) -> _WhichOneofReturnType__base | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__config_only) -> _WhichOneofReturnType__config_only | None: ...
 
 Global___ImportModelSpec: _TypeAlias = ImportModelSpec  # noqa: Y015
 

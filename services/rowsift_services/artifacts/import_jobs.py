@@ -162,6 +162,7 @@ class ModelSpec(FilesOrHub):
     """A model's source. An adapter may also be given the artifact of its base."""
 
     base: ModelId | None = None
+    config_only: Annotated[bool, OmitWhen(False)] = False
 
 
 class ImportModel(JobHandler[ModelSpec]):
@@ -179,7 +180,8 @@ class ImportModel(JobHandler[ModelSpec]):
             commit = self.spec.hub.revision
             # This is known from one small file, before gigabytes are downloaded.
             _check_unquantised(name, models.settings_file(name, commit))
-            paths = {path.name: path for path in models.download(name, commit).iterdir()}
+            folder = models.download(name, commit, with_weights=not self.spec.config_only)
+            paths = {path.name: path for path in folder.iterdir()}
             summary["hub"] = {"repo": name, "commit": commit}
         else:
             name = "The model folder"
@@ -187,17 +189,21 @@ class ImportModel(JobHandler[ModelSpec]):
         is_adapter = "adapter_config.json" in paths
         weights_pattern = r"adapter_model\.safetensors" if is_adapter else r"model.*\.safetensors"
         weight_files = [path for file_name, path in paths.items() if re.fullmatch(weights_pattern, file_name)]
-        if not weight_files:
-            raise InputError(f"{name} has no safetensors weights. Load it and save it again with save_pretrained.")
         sanitized_model.check(paths)
-        _check_shards(name, paths)
+        if self.spec.config_only:
+            summary["config_only"] = True
+        elif weight_files:
+            _check_shards(name, paths)
+        else:
+            raise InputError(f"{name} has no safetensors weights. Load it and save it again with save_pretrained.")
         if is_adapter:
             summary["base"] = self._adapter_base(name, paths["adapter_config.json"])
         elif "config.json" not in paths:
             raise InputError(f"{name} has no config.json. Give the folder that save_pretrained wrote.")
         else:
             _check_unquantised(name, paths["config.json"])
-            summary["parameters"] = _count_weights(weight_files)
+            if not self.spec.config_only:
+                summary["parameters"] = _count_weights(weight_files)
         return self.publish("model", summary, {file.name: file.digest for file in self.spec.files})
 
     def _adapter_base(self, name: str, config: Path) -> AdapterBase:

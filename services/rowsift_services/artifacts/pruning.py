@@ -12,7 +12,7 @@ from rowsift._shared.wire import HOLD_SECONDS
 from rowsift.errors import DamagedError, NotFoundError
 from rowsift_services.runtime.jobs import leases
 from rowsift_services.runtime.jobs.job import Job
-from rowsift_services.runtime.store import manifests, sanitized_model, usage
+from rowsift_services.runtime.store import manifests, models, sanitized_model, usage
 from rowsift_services.runtime.store.buckets import ObjectInfo
 from rowsift_services.runtime.store.store import Store, map_concurrently
 
@@ -161,7 +161,9 @@ def _remove_leftovers(store: Store, deleted_artifacts: list[str], now: datetime)
         if now - times.last_seen > _ABANDONED:
             usage.release(store, run)
     for artifact_id in deleted_artifacts:
-        shutil.rmtree(sanitized_model.folder_of(store, artifact_id), ignore_errors=True)
+        for with_weights in (True, False):
+            name = models.view_name(artifact_id, with_weights=with_weights)
+            shutil.rmtree(sanitized_model.folder_of(store, name), ignore_errors=True)
     for path in [*store.root.glob("scratch/*"), *store.root.glob("jobs/*")]:
         if re.fullmatch(r"[0-9a-f]{64}", path.stem) and not store.exists(f"specs/{path.stem}"):
             shutil.rmtree(path, ignore_errors=True)

@@ -4,7 +4,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from rowsift.errors import NotFoundError
+from rowsift._shared.wire import is_weights_file
+from rowsift.errors import InputError, NotFoundError
 from rowsift.results import AdapterBase
 from rowsift_services.runtime import hub_errors
 from rowsift_services.runtime.store import manifests, sanitized_model
@@ -57,35 +58,63 @@ def settings_file(repo: str, revision: str | None) -> Path:
     raise NotFoundError(f"{repo} on the hub has no config.json. Give a model that transformers or peft saved.")
 
 
-def download(repo: str, commit: str) -> Path:
+def download(repo: str, commit: str, *, with_weights: bool = True) -> Path:
     """Download a hub model into the hub's cache, and return its folder there."""
     from huggingface_hub import snapshot_download
 
+    ignored = _HUB_IGNORED if with_weights else [*_HUB_IGNORED, "*.safetensors"]
     with hub_errors.explained(repo, commit, "model"):
-        folder = snapshot_download(repo, revision=commit, allow_patterns=_HUB_FILES, ignore_patterns=_HUB_IGNORED)
+        folder = snapshot_download(repo, revision=commit, allow_patterns=_HUB_FILES, ignore_patterns=ignored)
     return Path(folder)
 
 
 def local_folders(model: StoredArtifact) -> Folders:
     """Return the folders of a model's weights and of its adapter, both safe to open."""
+    if model.summary.get("config_only"):
+        raise InputError(f"{model.id} was read without its weights, only to plan. Give the model's folder or hub id.")
+    return _folders(model, with_weights=True)
+
+
+def settings_folders(model: StoredArtifact) -> Folders:
+    """Return folders like those of `local_folders`, without fetching the full model's weights. They are for planning.
+
+    An adapter is small, so its folder has its weights if they are stored.
+    """
+    return _folders(model, with_weights=False)
+
+
+def _folders(model: StoredArtifact, *, with_weights: bool) -> Folders:
     store = model.store
-    if "hub" in model.summary:
-        own_folder = _hub_folder(store, **model.summary["hub"])
-    else:
-        files = {name: model.path(name) for name in model.files if sanitized_model.is_allowed_file(name)}
-        own_folder = sanitized_model.make_folder(store, model.id, files)
     base = model.summary.get("base")
     if base is None:
-        return own_folder, None
+        return _own_folder(model, with_weights=with_weights), None
+    adapter_folder = _own_folder(model, with_weights=not model.summary.get("config_only"))
     if "hub" in base:
-        return _hub_folder(store, **base["hub"]), own_folder
-    base_folder, _ = local_folders(manifests.load(store, base["artifact"]))
-    return base_folder, own_folder
+        return _hub_folder(store, **base["hub"], with_weights=with_weights), adapter_folder
+    return _own_folder(manifests.load(store, base["artifact"]), with_weights=with_weights), adapter_folder
 
 
-def _hub_folder(store: Store, repo: str, commit: str) -> Path:
-    files = {path.name: path for path in download(repo, commit).iterdir() if sanitized_model.is_allowed_file(path.name)}
-    return sanitized_model.make_folder(store, f"{repo.replace('/', '--')}-{commit}", files)
+def _own_folder(model: StoredArtifact, *, with_weights: bool) -> Path:
+    if "hub" in model.summary:
+        return _hub_folder(model.store, **model.summary["hub"], with_weights=with_weights)
+    files = {name: model.path(name) for name in model.files if _is_wanted(name, with_weights=with_weights)}
+    return sanitized_model.make_folder(model.store, view_name(model.id, with_weights=with_weights), files)
+
+
+def _hub_folder(store: Store, repo: str, commit: str, *, with_weights: bool) -> Path:
+    downloaded = download(repo, commit, with_weights=with_weights)
+    files = {path.name: path for path in downloaded.iterdir() if _is_wanted(path.name, with_weights=with_weights)}
+    name = view_name(f"{repo.replace('/', '--')}-{commit}", with_weights=with_weights)
+    return sanitized_model.make_folder(store, name, files)
+
+
+def _is_wanted(file_name: str, *, with_weights: bool) -> bool:
+    return sanitized_model.is_allowed_file(file_name) and (with_weights or not is_weights_file(file_name))
+
+
+def view_name(model_name: str, *, with_weights: bool) -> str:
+    """Return the name of one of the two safe folders that a model may have."""
+    return model_name if with_weights else f"{model_name}-settings"
 
 
 def base_reference(model: StoredArtifact) -> AdapterBase:
