@@ -1,6 +1,6 @@
 """The job that evaluates a model whose weights Rowsift loads, on a benchmark's file or on an lm-eval task."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import TYPE_CHECKING
 
@@ -8,15 +8,23 @@ from rowsift.errors import InputError
 from rowsift.results import EvaluationSummary
 from rowsift_services.data.tables import DatasetRow
 from rowsift_services.evaluation import harness
-from rowsift_services.evaluation.base_job import BaseEvaluateHandler
+from rowsift_services.evaluation.base_job import BaseEvaluateHandler, EvaluateSpec
 from rowsift_services.evaluation.items import ItemResult
+from rowsift_services.fitting.job_memory import JobMemory
+from rowsift_services.modeling.memory.workloads import Inference
 from rowsift_services.modeling.settings import Encoding, LoadSpec
-from rowsift_services.runtime.store import models
+from rowsift_services.runtime.jobs.job import ExecutionSettings
+from rowsift_services.runtime.store import manifests, models
+from rowsift_services.runtime.store.store import Store
 
 if TYPE_CHECKING:
     from rowsift_services.evaluation.evaluator import Evaluator
     from rowsift_services.modeling.encoding.encoder import Vocabulary
     from rowsift_services.modeling.model import LanguageModel
+
+# What the planner allows for when --shots and --max-new-tokens are not given.
+_USUAL_SHOTS = 8
+_USUAL_NEW_TOKENS = 512
 
 
 class EvaluateHandler(BaseEvaluateHandler):
@@ -100,4 +108,26 @@ class EvaluateHandler(BaseEvaluateHandler):
         from rowsift_services.modeling.model import LanguageModel
 
         load_spec = LoadSpec(self._precision, quantization=self.spec.quantization)
-        return self.warm_model(self.spec.model or "", LanguageModel.load, load_spec)
+        plan = partial(evaluation_memory(self.store, self.spec, self.execution).settings, self, self._precision)
+        return self.warm_model(self.spec.model or "", LanguageModel.load, load_spec, plan)
+
+
+def evaluation_memory(store: Store, spec: EvaluateSpec, execution: ExecutionSettings) -> JobMemory[Inference]:
+    """Describe the evaluation of a model's weights to the memory planner."""
+    assert spec.model
+    benchmark = manifests.load(store, spec.benchmark, "dataset").summary
+    may_generate = bool(spec.grader or benchmark.get("free_answers") or "task" in benchmark)
+    generates = spec.mode == "generation" or (spec.mode is None and may_generate)
+    default_shots = _USUAL_SHOTS if spec.examples and generates else 0
+    return JobMemory(
+        job_name="Evaluation",
+        model=manifests.load(store, spec.model, "model"),
+        workload=Inference(precision=spec.precision, quantization=spec.quantization, generates=generates),
+        execution=execution,
+        # lm-eval makes its own prompts, so those are taken to have the workload's usual length.
+        datasets=[] if "task" in benchmark else [spec.benchmark],
+        encoding=spec.encoding,
+        reads_test_items=spec.mode != "loss",
+        rows_per_sequence=1 + (default_shots if spec.shots is None else spec.shots),
+        added_tokens=(spec.max_new_tokens or _USUAL_NEW_TOKENS) if generates else 0,
+    )

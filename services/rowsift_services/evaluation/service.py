@@ -1,6 +1,7 @@
 """The gRPC methods of EvaluationService."""
 
 import uuid
+from collections.abc import Sequence
 from importlib.metadata import version
 
 import grpc
@@ -13,7 +14,7 @@ from rowsift_services.evaluation.ask_endpoint_job import AskEndpointHandler
 from rowsift_services.evaluation.base_job import BaseEvaluateHandler, EvaluateSpec
 from rowsift_services.evaluation.compare_job import CompareHandler, CompareSpec
 from rowsift_services.evaluation.compare_runs_job import CompareRunsHandler
-from rowsift_services.evaluation.evaluate_job import EvaluateHandler
+from rowsift_services.evaluation.evaluate_job import EvaluateHandler, evaluation_memory
 from rowsift_services.evaluation.grade_predictions_job import GradePredictionsHandler
 from rowsift_services.evaluation.grade_scores_job import GradeScoresHandler
 from rowsift_services.evaluation.import_task_job import ImportTaskHandler, ImportTaskSpec
@@ -55,7 +56,13 @@ class EvaluationService(evaluation_pb2_grpc.EvaluationServiceServicer):
             grader = graders.build(spec.grader, spec.grader_options)
             spec.grader_options = canonical_spec(grader)
             versions["grader"] = registry.version(type(grader))
-        return pb.EvaluateResponse(job=rpc.start_job(self._runner, _choose_handler(spec), spec, versions, request))
+        notices: Sequence[str] = []
+        if spec.model:
+            resolution = evaluation_memory(self._store, spec, rpc.execution_settings(request)).resolve()
+            spec.precision = resolution.precision
+            notices = resolution.notices
+        job = rpc.start_job(self._runner, _choose_handler(spec), spec, versions, request, notices)
+        return pb.EvaluateResponse(job=job)
 
     def Compare(self, request: pb.CompareRequest, context: object) -> pb.CompareResponse:
         """Complete the ids here, since their kind depends on the metric, and start the job."""

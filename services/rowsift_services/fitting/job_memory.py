@@ -6,20 +6,23 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Generic, NamedTuple
+from typing import Generic, NamedTuple, cast
 
 import numpy as np
 
 from rowsift._shared.places import cache_folder
+from rowsift._shared.sizes import format_size
 from rowsift.errors import NotFoundError
+from rowsift.options import Precision
 from rowsift_services.data import tables
 from rowsift_services.data.tables import Dataset
 from rowsift_services.fitting import devices
-from rowsift_services.modeling.memory.plans import DeviceMemory, MemorySettings, WorkloadT, format_size
+from rowsift_services.modeling.memory.plans import DeviceMemory, MemorySettings, WorkloadT
 from rowsift_services.modeling.memory.workloads import GradientScoring, Inference, Workload
 from rowsift_services.modeling.settings import Encoding
 from rowsift_services.runtime import sources
 from rowsift_services.runtime.jobs.handler import JobHandler, Spec
+from rowsift_services.runtime.jobs.job import ExecutionSettings
 from rowsift_services.runtime.store import manifests, models
 from rowsift_services.runtime.store.manifests import StoredArtifact
 
@@ -33,10 +36,12 @@ _AMPLE_BYTES = 3 * 10**9
 class Resolution(NamedTuple):
     """The settings with which a job fits. They are the requested ones, unless `notices` says otherwise."""
 
-    precision: str
+    precision: Precision
     # None for a job that takes no gradients of a frozen model.
     parameters: str | None
     notices: Sequence[str] = ()
+    # None if the job was not planned, because its device is unknown or has ample room.
+    peak_bytes: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +52,9 @@ class JobMemory(Generic[WorkloadT]):
     job_name: str
     model: StoredArtifact
     workload: WorkloadT
-    # The user's `--device-memory`, in bytes.
-    cap: int | None = None
+    execution: ExecutionSettings
+    # Whether it runs in a worker even when it has only one, as training does.
+    own_process: bool = False
     # The ids of the datasets whose rows the model reads. With none, the workload's own `longest_row` stands.
     datasets: Sequence[str] = ()
     encoding: Encoding = field(default_factory=Encoding)
@@ -58,12 +64,9 @@ class JobMemory(Generic[WorkloadT]):
     rows_per_sequence: int = 1
     added_tokens: int = 0
 
-    def resolve(self, *, in_workers: bool) -> Resolution:
-        """Return the precision and the parameters to put in the spec, or raise if the job cannot fit with any.
-
-        `in_workers` says whether the job runs in processes of its own, which in a cluster are pods.
-        """
-        device = devices.for_request(self.cap, in_workers=in_workers)
+    def resolve(self) -> Resolution:
+        """Return the precision and the parameters to put in the spec, or raise if the job cannot fit with any."""
+        device = devices.for_request(self._cap, in_workers=self._runs_in_workers)
         if device is None or self._has_ample_room(device):
             return _resolution(self.workload)
         # The answer is kept, so that asking again for a finished job needs no torch.
@@ -73,24 +76,28 @@ class JobMemory(Generic[WorkloadT]):
 
         from rowsift_services.modeling.memory.planner import Planner
 
-        planner = Planner(*self._folders(), device)
-        plan = planner.resolve(self._measured_workload())
+        planner = Planner(*self.folders(), device)
+        plan = planner.resolve(self.measured_workload())
         planner.refuse_if_hopeless(plan, self.job_name)
-        resolution = _resolution(plan.workload, plan.notices)
+        resolution = _resolution(plan.workload)._replace(notices=plan.notices, peak_bytes=plan.peak_bytes)
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(resolution))
         return resolution
 
-    def settings(self, handler: JobHandler[Spec]) -> MemorySettings:
-        """Return the fastest settings with which the job fits on this process's device, or raise if none can."""
+    def settings(self, handler: JobHandler[Spec], precision: str) -> MemorySettings:
+        """Return the fastest settings with which the job fits on this process's device, or raise if none can.
+
+        `precision` is what the job has made of "auto".
+        """
         from rowsift_services.modeling.memory.planner import Planner, fastest_settings
 
-        device = devices.for_running_job(self.cap)
+        device = devices.for_running_job(self._cap)
         if not device.is_gpu and self._has_ample_room(device):
-            return fastest_settings(self.workload, device)
-        planner = Planner(*self._folders(), device)
-        plan = planner.plan(self._measured_workload())
+            # The rows are not measured, so if memory does run out, batches are halved whatever their length.
+            return fastest_settings(replace(self._given_workload, longest_row=1), device)
+        planner = Planner(*self.folders(), device)
+        plan = planner.plan(replace(self.measured_workload(), precision=precision))
         planner.refuse_if_hopeless(plan, self.job_name)
         if not plan.fits:
             handler.job.add_notice(
@@ -99,51 +106,68 @@ class JobMemory(Generic[WorkloadT]):
             )
         return plan.settings
 
-    def block(self, *, in_workers: bool) -> int:
+    def block(self) -> int:
         """Return how many columns of scores fit in one pass over the pool."""
         from rowsift_services.modeling.memory.planner import Planner
 
-        device = devices.for_request(self.cap, in_workers=in_workers)
+        device = devices.for_request(self._cap, in_workers=self._runs_in_workers)
         # Pods that score are most likely given what their server has.
-        device = device or devices.for_request(self.cap, in_workers=False)
+        device = device or devices.for_request(self._cap, in_workers=False)
         assert device
-        return Planner(*self._folders(), device).plan(self._measured_workload()).block
+        return Planner(*self.folders(), device).plan(self.measured_workload()).block
+
+    @property
+    def _cap(self) -> int | None:
+        return self.execution.get("device_memory")
+
+    @property
+    def _runs_in_workers(self) -> bool:
+        return self.own_process or self.execution.get("workers", 1) > 1
+
+    @property
+    def _given_workload(self) -> WorkloadT:
+        return replace(self.workload, batch_tokens=self.execution.get("batch_tokens"))
 
     def _has_ample_room(self, device: DeviceMemory) -> bool:
         """Return whether the model is so small beside the device that there is nothing to plan."""
         weight_count = _weight_count(self.model)
-        if weight_count is None or device.is_capped:
+        may_have_long_rows = (self.encoding.max_length or self.workload.longest_row) > Workload.longest_row
+        has_many_columns = isinstance(self.workload, GradientScoring) and self.workload.columns > 1
+        if weight_count is None or device.is_capped or may_have_long_rows or has_many_columns:
             return False
         return _AMPLE_BYTES_PER_WEIGHT * weight_count + _AMPLE_BYTES <= device.usable_bytes
 
-    def _folders(self) -> models.Folders:
+    def folders(self) -> models.Folders:
+        """Return the folders with the settings of the model and of its adapter."""
         return models.local_folders(self.model)
 
     def _cache_path(self, device: DeviceMemory) -> Path:
         question = (sources.OWN_DIGEST, device, self.model.id, {**vars(self), "model": None})
         return cache_folder() / "memory" / f"{hashlib.sha256(repr(question).encode()).hexdigest()[:32]}.json"
 
-    def _measured_workload(self) -> WorkloadT:
+    def measured_workload(self) -> WorkloadT:
         """Return the workload with the length of the datasets' longest row."""
         from rowsift_services.modeling.encoding.encoder import Encoder, Vocabulary
 
         is_classifier = isinstance(self.workload, Inference) and self.workload.is_classifier
         if not self.datasets or is_classifier:
-            return self.workload
-        encoder = Encoder(Vocabulary.shared(*self._folders()), self.encoding, keep_end=self.reads_test_items)
+            return self._given_workload
+        encoder = Encoder(Vocabulary.shared(*self.folders()), self.encoding, keep_end=self.reads_test_items)
         longest = 1
+        rows = 0
         for dataset_id in self.datasets:
             dataset = Dataset(manifests.load(self.model.store, dataset_id, "dataset").path(tables.ROWS))
+            rows += len(dataset)
             positions = np.argsort(dataset.numbers("size"), kind="stable")[-_LONGEST_ROWS:]
             encoded = encoder.encode_entries(dataset.entries(sorted(positions.tolist())), whole=True)
             longest = max([longest, *(len(row.ids) for row in encoded if not isinstance(row, str))])
         length = min(encoder.max_length, self.rows_per_sequence * longest + self.added_tokens)
-        return replace(self.workload, longest_row=length)
+        return replace(self._given_workload, longest_row=length, rows=rows)
 
 
-def _resolution(workload: Workload, notices: Sequence[str] = ()) -> Resolution:
+def _resolution(workload: Workload) -> Resolution:
     parameters = workload.parameters if isinstance(workload, GradientScoring) else None
-    return Resolution(workload.precision, parameters, list(notices))
+    return Resolution(cast(Precision, workload.precision), parameters)
 
 
 def _weight_count(model: StoredArtifact) -> int | None:

@@ -16,6 +16,7 @@ from rowsift_services.modeling.settings import Encoding, LoadSpec
 from rowsift_services.runtime.jobs.handler import Spec
 from rowsift_services.runtime.store.ids import DatasetId, ModelId
 from rowsift_services.scoring.checkpoints import StoredCheckpoint
+from rowsift_services.scoring.memory import trace_memory
 from rowsift_services.scoring.rows import UsableRows
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ class GradientJobHandler(DatasetJobHandler[GradientSpecT]):
 
     @cached_property
     def _checkpoint(self) -> StoredCheckpoint:
-        return StoredCheckpoint(self, self.spec.model)
+        return StoredCheckpoint(self, self.spec.model, partial(trace_memory, self.store, self.spec, self.execution))
 
     @cached_property
     def _encoder(self) -> "Encoder":

@@ -1,14 +1,18 @@
 """What a scoring job reads from its models: their weights, and what training left beside them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import pyarrow.parquet as pq
 
 from rowsift._shared.wire import MOMENTS_FILE, STEPS_FILE
+from rowsift_services.fitting.job_memory import JobMemory
+from rowsift_services.modeling.memory.plans import MemorySettings
+from rowsift_services.modeling.memory.workloads import Workload
 from rowsift_services.modeling.settings import LoadSpec
-from rowsift_services.runtime.jobs.handler import JobHandler, Spec
+from rowsift_services.runtime.jobs.handler import JobHandler, Model, Spec
 from rowsift_services.runtime.store import models
 
 if TYPE_CHECKING:
@@ -20,14 +24,14 @@ if TYPE_CHECKING:
 
 SpecT = TypeVar("SpecT", bound=Spec)
 
-_MIN_BYTES_PER_WEIGHT = 2
-
 
 class StoredCheckpoint:
     """A model artifact that a job scores with. Nothing of it is loaded until it is asked for."""
 
-    def __init__(self, handler: JobHandler[SpecT], model_id: str) -> None:
-        self._warm_model = handler.warm_model
+    def __init__(self, handler: JobHandler[SpecT], model_id: str, memory: Callable[[], JobMemory[Workload]]) -> None:
+        """`memory` describes the job, for which the model's memory settings are planned."""
+        self._handler = handler
+        self._memory = memory
         self._artifact = handler.input_artifact(model_id, "model")
 
     @cached_property
@@ -40,13 +44,19 @@ class StoredCheckpoint:
         """Return the model, loading it unless the process still has it in memory."""
         from rowsift_services.modeling.model import LanguageModel
 
-        return self._warm_model(self._artifact.id, LanguageModel.load, load_spec)
+        return self._warm_model(LanguageModel.load, load_spec)
 
     def load_classifier(self, load_spec: LoadSpec) -> "SequenceClassifier":
         """Return the model as a classifier, loading it unless the process still has it in memory."""
         from rowsift_services.modeling.classifier import SequenceClassifier
 
-        return self._warm_model(self._artifact.id, SequenceClassifier.load, load_spec)
+        return self._warm_model(SequenceClassifier.load, load_spec)
+
+    def _warm_model(self, load: Callable[[Path, Path | None, LoadSpec], Model], load_spec: LoadSpec) -> Model:
+        def plan() -> MemorySettings:
+            return self._memory().settings(self._handler, load_spec.precision)
+
+        return self._handler.warm_model(self._artifact.id, load, load_spec, plan)
 
     def load_moments(self) -> "Mapping[str, Tensor]":
         """Return Adam's state on the device, or nothing if the model was trained elsewhere."""
@@ -57,18 +67,6 @@ class StoredCheckpoint:
         if MOMENTS_FILE not in self._artifact.files:
             return {}
         return safetensors.torch.load_file(self._artifact.path(MOMENTS_FILE), str(default_device()))
-
-    def max_parameter_count(self, selector: str) -> int:
-        """Return an upper bound on the number of weights that --parameters selects, from the files' sizes alone."""
-        base, adapter = models.local_folders(self._artifact)
-        if adapter is None:
-            folders = [base]
-        elif selector == "lora":
-            folders = [adapter]
-        else:
-            folders = [base, adapter]
-        stored_bytes = sum(file.stat().st_size for folder in folders for file in folder.glob("*.safetensors"))
-        return stored_bytes // _MIN_BYTES_PER_WEIGHT
 
     def learning_rates(self) -> list[float]:
         """Return the learning rate of every step that led to the model, or nothing if it was trained elsewhere."""

@@ -18,8 +18,10 @@ from rowsift.results import ScoresSummary
 from rowsift_services.data import tables
 from rowsift_services.data.dataset_job import DatasetJobHandler
 from rowsift_services.data.tables import Dataset, DatasetRow
+from rowsift_services.fitting.job_memory import JobMemory
 from rowsift_services.later_settings import OmitWhen
 from rowsift_services.modeling import patterns
+from rowsift_services.modeling.memory.workloads import Workload
 from rowsift_services.modeling.settings import Encoding, LoadSpec
 from rowsift_services.plugins import Arrays, Method
 from rowsift_services.runtime.jobs.handler import Spec, Stage
@@ -30,6 +32,7 @@ from rowsift_services.scoring import registry, score_table
 from rowsift_services.scoring.base_job import ParameterSelector
 from rowsift_services.scoring.checkpoints import StoredCheckpoint, mean_learning_rates
 from rowsift_services.scoring.context import ScoringContext, checked_passes
+from rowsift_services.scoring.memory import score_memory
 from rowsift_services.scoring.passes import ShardOutput, reduce_pass, run_pass
 from rowsift_services.scoring.precision import choose_precision, computing_in, weight_precision
 from rowsift_services.scoring.references import ReferenceSet
@@ -40,10 +43,6 @@ if TYPE_CHECKING:
     from rowsift_services.modeling.classifier import SequenceClassifier
     from rowsift_services.modeling.encoding.encoder import Encoder
     from rowsift_services.modeling.model import LanguageModel
-
-# The memory that the references' gradients may take for one block of columns, in float32.
-_BLOCK_BYTES = 2 * 10**9
-_FLOAT32_BYTES = 4
 
 
 class ScoreSpec(Spec):
@@ -275,15 +274,22 @@ class ScoreHandler(DatasetJobHandler[ScoreSpec]):
             return column_count
         if self.spec.block:
             return self.spec.block
-        gradient_bytes = _FLOAT32_BYTES * self._checkpoints[-1].max_parameter_count(self.spec.parameters)
-        return max(1, _BLOCK_BYTES // gradient_bytes)
+        return self.decide_once("block", self._columns_that_fit)
+
+    def _columns_that_fit(self) -> int:
+        return self._job_memory(block=None).block()
+
+    def _job_memory(self, block: int | None) -> JobMemory[Workload]:
+        columns = len(self._references.columns)
+        return score_memory(self.store, self.spec, self._method, self.execution, columns=columns, block=block)
 
     @cached_property
     def _checkpoints(self) -> list[StoredCheckpoint]:
         """The models to score with, of which the spec's `model` is the last. A method that runs no model has none."""
         if self.spec.model is None:
             return []
-        return [StoredCheckpoint(self, model_id) for model_id in (*self.spec.checkpoints, self.spec.model)]
+        model_ids = (*self.spec.checkpoints, self.spec.model)
+        return [StoredCheckpoint(self, model_id, lambda: self._job_memory(self._block_size)) for model_id in model_ids]
 
     @cached_property
     def _checkpoint_weights(self) -> list[float]:

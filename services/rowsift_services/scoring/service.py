@@ -1,5 +1,7 @@
 """The gRPC face of the Scoring service. It resolves each request into the spec and the versions that name its job."""
 
+from collections.abc import Sequence
+
 import grpc
 
 from rowsift._shared.wire import from_struct, to_struct
@@ -15,6 +17,7 @@ from rowsift_services.runtime.workers.runner import Runner
 from rowsift_services.scoring import registry
 from rowsift_services.scoring.base_job import GradientSpec
 from rowsift_services.scoring.index_job import IndexHandler, IndexSpec
+from rowsift_services.scoring.memory import score_memory, trace_memory
 from rowsift_services.scoring.score_job import ScoreHandler, ScoreSpec
 from rowsift_services.scoring.trace_job import TraceHandler, TraceSpec
 
@@ -41,27 +44,28 @@ class ScoringService(scoring_pb2_grpc.ScoringServiceServicer):
         method = registry.build(requested.method, from_struct(request.spec.options))
         versions = _score_versions(method)
         spec = self._resolve_score_spec(requested, method)
+        notices = self._fit_score_in_memory(spec, method, request)
         if request.validate_only:
             return pb.ScoreResponse()
-        return pb.ScoreResponse(job=rpc.start_job(self._runner, ScoreHandler, spec, versions, request))
+        return pb.ScoreResponse(job=rpc.start_job(self._runner, ScoreHandler, spec, versions, request, notices))
 
     def Index(self, request: pb.IndexRequest, context: object) -> pb.IndexResponse:
         """Start indexing a pool, or only look for a finished index of it."""
         spec = rpc.parse(IndexSpec, request.spec, self._store)
-        self._fill_in_defaults(spec)
+        notices = self._fill_in_defaults(spec, request)
         if request.only_if_stored:
             job = self._runner.find_finished(IndexHandler, spec, _TRACE_VERSIONS)
             return pb.IndexResponse(job=rpc.job_message(self._runner, job) if job else None)
-        return pb.IndexResponse(job=rpc.start_job(self._runner, IndexHandler, spec, _TRACE_VERSIONS, request))
+        return pb.IndexResponse(job=rpc.start_job(self._runner, IndexHandler, spec, _TRACE_VERSIONS, request, notices))
 
     def Trace(self, request: pb.TraceRequest, context: object) -> pb.TraceResponse:
         """Start tracing an answer, or only check that the request would do."""
         spec = rpc.parse(TraceSpec, request.spec, self._store)
-        self._fill_in_defaults(spec)
+        notices = self._fill_in_defaults(spec, request)
         if request.validate_only:
             return pb.TraceResponse()
         self._check_shortlist_source(spec)
-        return pb.TraceResponse(job=rpc.start_job(self._runner, TraceHandler, spec, _TRACE_VERSIONS, request))
+        return pb.TraceResponse(job=rpc.start_job(self._runner, TraceHandler, spec, _TRACE_VERSIONS, request, notices))
 
     def ListMethods(self, request: pb.ListMethodsRequest, context: object) -> pb.ListMethodsResponse:
         return pb.ListMethodsResponse(methods=[_method_message(name) for name in registry.names()])
@@ -101,13 +105,27 @@ class ScoringService(scoring_pb2_grpc.ScoringServiceServicer):
             spec.whole_rows = requested.whole_rows and requested.encoding.max_length is not None
         return spec
 
-    def _fill_in_defaults(self, spec: GradientSpec) -> None:
-        """Resolve the parameters and the precision of an index or a trace, in place."""
-        model = manifests.load(self._store, spec.model, "model")
-        spec.parameters = spec.parameters or _default_parameters(model)
-        if spec.precision == "auto":
-            # One answer is too few to check bfloat16's ranking on.
-            spec.precision = "float32"
+    def _fit_score_in_memory(self, spec: ScoreSpec, method: Method, request: pb.ScoreRequest) -> Sequence[str]:
+        """Change, in place, the defaults with which the job would not fit, and return the notices that say so."""
+        if spec.model is None:
+            return []
+        execution = rpc.execution_settings(request)
+        is_default = not request.spec.parameters
+        resolution = score_memory(self._store, spec, method, execution, has_default_parameters=is_default).resolve()
+        spec.precision = resolution.precision
+        spec.parameters = resolution.parameters
+        return resolution.notices
+
+    def _fill_in_defaults(self, spec: GradientSpec, request: pb.IndexRequest | pb.TraceRequest) -> Sequence[str]:
+        """Resolve the parameters and the precision of an index or a trace, in place, and return any notices of that."""
+        is_default = not spec.parameters
+        spec.parameters = spec.parameters or _default_parameters(manifests.load(self._store, spec.model, "model"))
+        execution = rpc.execution_settings(request)
+        resolution = trace_memory(self._store, spec, execution, has_default_parameters=is_default).resolve()
+        spec.parameters = resolution.parameters
+        # One answer is too few to check bfloat16's ranking on.
+        spec.precision = "float32" if resolution.precision == "auto" else resolution.precision
+        return resolution.notices
 
     def _check_shortlist_source(self, spec: TraceSpec) -> None:
         """Refuse a trace whose index or scores were made from something else than it asks about."""

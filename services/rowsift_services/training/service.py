@@ -31,11 +31,13 @@ class TrainingService(training_pb2_grpc.TrainingServiceServicer):
 
     def Train(self, request: pb.TrainRequest, context: object) -> pb.TrainResponse:
         spec = rpc.parse(TrainSpec, request.spec, self._store)
+        resolution = spec.memory(self._store, rpc.execution_settings(request)).resolve()
+        spec.precision = resolution.precision
         if spec.resume:
             spec.check_resumes(manifests.load(self._store, spec.resume).spec)
         if request.validate_only:
             return pb.TrainResponse()
-        return pb.TrainResponse(job=rpc.start_job(self._runner, Train, spec, _VERSIONS, request))
+        return pb.TrainResponse(job=rpc.start_job(self._runner, Train, spec, _VERSIONS, request, resolution.notices))
 
     def TrainRegressor(self, request: pb.TrainRegressorRequest, context: object) -> pb.TrainRegressorResponse:
         return pb.TrainRegressorResponse(

@@ -18,13 +18,17 @@ from rowsift.options import Precision, Quantization
 from rowsift.results import TrainedModelSummary
 from rowsift_services.data import tables
 from rowsift_services.data.rows import why_not_trained_on
+from rowsift_services.fitting.job_memory import JobMemory
 from rowsift_services.later_settings import OmitWhen
+from rowsift_services.modeling.memory.workloads import Training
 from rowsift_services.modeling.settings import Encoding, LoadSpec
 from rowsift_services.runtime.jobs.handler import Spec
+from rowsift_services.runtime.jobs.job import ExecutionSettings
 from rowsift_services.runtime.jobs.specs import canonical_spec
-from rowsift_services.runtime.store import models
+from rowsift_services.runtime.store import manifests, models
 from rowsift_services.runtime.store.ids import DatasetId, ModelId
 from rowsift_services.runtime.store.manifests import StoredArtifact
+from rowsift_services.runtime.store.store import Store
 from rowsift_services.training.base_job import TrainingJobHandler
 from rowsift_services.training.checkpoints import Checkpointer
 from rowsift_services.training.settings import Settings
@@ -77,6 +81,32 @@ class TrainSpec(Spec):
         """The epoch after which this job stops, counted from 1."""
         return self.until_epoch or self.settings.epochs
 
+    def memory(self, store: Store, execution: ExecutionSettings, longest_row: int | None = None) -> JobMemory[Training]:
+        """Describe the run to the memory planner. Without `longest_row`, it finds the data's."""
+        settings = self.settings
+        if settings.objective == "pretrain":
+            # The rows are packed into blocks of the greatest length.
+            longest_row = longest_row or self.encoding.max_length or Training.longest_row
+        workload = Training(
+            longest_row=longest_row or Training.longest_row,
+            precision=self.precision,
+            quantization=self.quantization,
+            tuning=settings.tuning,
+            lora_rank=settings.lora_rank,
+            lora_modules=settings.lora_modules,
+            batch_size=settings.batch_size,
+            processes=execution.get("workers", 1),
+        )
+        return JobMemory(
+            job_name="Training",
+            model=manifests.load(store, self.model, "model"),
+            workload=workload,
+            execution=execution,
+            own_process=True,
+            datasets=[] if longest_row else [self.data],
+            encoding=self.encoding,
+        )
+
     def check_resumes(self, earlier: Mapping[str, object]) -> None:
         """Fail unless `earlier`, the stored spec of the model in `resume`, is this same run stopped sooner."""
         own = canonical_spec(self)
@@ -123,6 +153,8 @@ class Train(TrainingJobHandler[TrainSpec]):
             rows = loop.pack_into_blocks(rows, encoder.max_length)
 
         precision = self.resolve_precision(self.spec.precision, lambda: native_precision(base))
+        job_memory = self.spec.memory(self.store, self.execution, max(len(row.ids) for row in rows))
+        self.memory.plan_once(lambda: job_memory.settings(self, precision))
         is_sharded = loop.is_sharded(settings, group)
         # A model that is to be sharded may not fit on one device.
         load_spec = LoadSpec(precision, device="cpu" if is_sharded else None, quantization=self.spec.quantization)
@@ -139,7 +171,7 @@ class Train(TrainingJobHandler[TrainSpec]):
             group=group,
             token_learning_rate=chat_tokens.learning_rate,
         )
-        trainer.model.batch_tokens = self.batch_tokens or trainer.model.batch_tokens
+        self.memory.apply_to(trainer.model)
         self._run_trainer(trainer, group)
 
         moments = trainer.moments()

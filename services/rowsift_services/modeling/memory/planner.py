@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from transformers import AutoConfig
 
+from rowsift._shared.sizes import format_size
 from rowsift.errors import PreconditionError
 from rowsift_services.modeling.memory.estimates import peak_parts
 from rowsift_services.modeling.memory.footprint import Footprint
@@ -18,7 +19,6 @@ from rowsift_services.modeling.memory.plans import (
     MemorySettings,
     Plan,
     Remedy,
-    format_size,
 )
 from rowsift_services.modeling.memory.workloads import GradientScoring, Inference, Training, Workload
 from rowsift_services.modeling.settings import LoadSpec

@@ -116,9 +116,3 @@ class Remedy:
     flags: str
     # The job's peak with it.
     peak_bytes: int
-
-
-def format_size(size: float) -> str:
-    """Return a number of bytes as the user reads it, such as "2.5 GB"."""
-    gigabytes = size / 1e9
-    return f"{gigabytes:,.0f} GB" if gigabytes >= 100 else f"{gigabytes:.3g} GB"

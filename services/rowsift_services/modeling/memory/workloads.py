@@ -30,6 +30,8 @@ class Workload:
 
     # The most tokens that the model reads as one sequence.
     longest_row: int = 2048
+    # How many rows there are, if that is known. A small job may never fill a batch.
+    rows: int | None = None
     # "auto", "float32" or "bfloat16".
     precision: str = "auto"
     quantization: str | None = None

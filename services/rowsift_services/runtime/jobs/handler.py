@@ -19,12 +19,11 @@ from rowsift.errors import PreconditionError
 from rowsift_services.runtime import device
 from rowsift_services.runtime.failures import Interrupted
 from rowsift_services.runtime.jobs.job import Job
+from rowsift_services.runtime.jobs.memory_retries import BatchedModel, MemoryRetries, ReducibleSettings
 from rowsift_services.runtime.jobs.specs import canonical_spec, restored_spec
 from rowsift_services.runtime.store import manifests, models, usage
 from rowsift_services.runtime.store.manifests import StoredArtifact
 from rowsift_services.runtime.store.store import canonical_json
-
-_MIN_BATCH_TOKENS = 64
 
 
 class Spec(BaseModel):
@@ -39,15 +38,6 @@ class HasPreflight(Protocol):
 
     def preflight(self) -> None:
         """Run the program on a small input, and raise if it fails or takes too long."""
-
-
-class BatchedModel(Protocol):
-    """A loaded model, whose batches the runtime can make smaller."""
-
-    batch_tokens: int
-
-    @property
-    def default_batch_tokens(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -83,20 +73,19 @@ class JobHandler(Generic[S]):
         self.attempt = attempt
         self.store = job.store
         self.spec = self.spec_type.model_validate(restored_spec(self.spec_type, job.request()["spec"]))
-        execution = job.execution(attempt)
-        self.batch_tokens = execution.get("batch_tokens")
+        self.execution = job.execution(attempt)
+        self.batch_tokens = self.execution.get("batch_tokens")
         # The most bytes that the job may use on each device, if the user has set a limit.
-        self.device_memory = execution.get("device_memory")
-        self.workers = execution.get("workers", 1) if self.divisible else 1
-        self.concurrent_jobs = execution.get("concurrent_jobs", 1)
+        self.device_memory = self.execution.get("device_memory")
+        self.workers = self.execution.get("workers", 1) if self.divisible else 1
+        self.concurrent_jobs = self.execution.get("concurrent_jobs", 1)
         # Set when the process is asked to stop as soon as that loses nothing.
         self.draining = False
         # It is told the share of the current shard that is done.
         self.on_progress: Callable[[float], None] = lambda _: None
         self.scratch_name = uuid.uuid4().hex
         self._last_report_time = 0.0
-        # The size of batches now. It is set when a model is loaded, and halved when memory runs out.
-        self._current_batch_tokens: int | None = None
+        self.memory = MemoryRetries(job.add_notice)
 
     @cached_property
     def stages(self) -> Sequence[Stage]:
@@ -123,24 +112,20 @@ class JobHandler(Generic[S]):
         raise NotImplementedError
 
     def warm_model(
-        self, model_id: str, load: Callable[[Path, Path | None, LoadSettings], Model], load_spec: LoadSettings
+        self,
+        model_id: str,
+        load: Callable[[Path, Path | None, LoadSettings], Model],
+        load_spec: LoadSettings,
+        plan: Callable[[], ReducibleSettings],
     ) -> Model:
-        """Return the process's one model, loading it if need be.
+        """Return the process's one model, loading it if need be, with the memory settings that `plan` returns.
 
-        A job that gets its model here has a shard run again, in smaller batches, if it runs out of memory.
+        A job that gets its model here has a shard run again, with smaller settings, if it runs out of memory.
         """
+        self.memory.plan_once(plan, load_spec)
         model = device.warm_model((model_id, load, load_spec), lambda: load(*self.model_folders(model_id), load_spec))
-        if self._current_batch_tokens is None:
-            self._current_batch_tokens = self.batch_tokens or model.default_batch_tokens
-        model.batch_tokens = self._current_batch_tokens
+        self.memory.apply_to(model, load_spec)
         return model
-
-    def halve_batches(self) -> bool:
-        """Halve the size of later batches, and return whether that was possible."""
-        if self._current_batch_tokens is None or self._current_batch_tokens < 2 * _MIN_BATCH_TOKENS:
-            return False
-        self._current_batch_tokens //= 2
-        return True
 
     def input_artifact(self, artifact_id: str, kind: str) -> StoredArtifact:
         return manifests.load(self.store, artifact_id, kind)

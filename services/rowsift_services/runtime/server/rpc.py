@@ -69,11 +69,21 @@ def start_job_from_request(
 
 
 def start_job(
-    runner: Runner, handler_type: type[JobHandler[Spec]], spec: Spec, versions: Mapping[str, str], request: Message
+    runner: Runner,
+    handler_type: type[JobHandler[Spec]],
+    spec: Spec,
+    versions: Mapping[str, str],
+    request: Message,
+    notices: Iterable[str] = (),
 ) -> jobs_pb2.Job:
-    """Start a job, or attach to the one that has this spec. The request gives the salt and the execution settings."""
+    """Start a job, or attach to the one that has this spec. The request gives the salt and the execution settings.
+
+    `notices` say how the request became this spec. Another request may name the same job, so they are not stored.
+    """
     job = runner.submit(handler_type, spec, versions, getattr(request, "salt", ""), execution_settings(request))
-    return job_message(runner, job)
+    message = job_message(runner, job)
+    message.notices.extend(notices)
+    return message
 
 
 def execution_settings(request: Message) -> ExecutionSettings:

@@ -33,24 +33,13 @@ def run_shard(handler: JobHandler[Spec], stage: int, shard: int, on_progress: Ca
     handler.stop_if_draining()
     if handler.uses_device and device.has_unusable_gpu():
         handler.job.add_notice(device.UNUSABLE_GPU_NOTICE)
-    record = _run_in_batches_that_fit(handler, stage, shard)
+    if handler.uses_device:
+        device.limit_memory(handler.device_memory)
+    compute = partial(handler.run_shard, stage, shard)
+    # The whole shard is run again, since a batch that fails may have added some of its rows to a sum. Processes that
+    # share a shard cannot do that alone, so their handler retries its own steps.
+    record = compute() if handler.collective else handler.memory.run(compute)
     handler.store.create(handler.shard_key(stage, shard), record)
-
-
-def _run_in_batches_that_fit(handler: JobHandler[Spec], stage: int, shard: int) -> bytes:
-    """Return a shard's record, halving the batches each time that memory runs out.
-
-    The whole shard is run again, since a batch that fails may have added some of its rows to a sum.
-    """
-    while True:
-        try:
-            return handler.run_shard(stage, shard)
-        except (MemoryError, RuntimeError) as error:
-            if not failures.is_out_of_memory(error) or not handler.halve_batches():
-                raise
-        # Only now has the traceback let go of the batch.
-        device.free_memory()
-        handler.job.add_notice("The device ran out of memory, so the job went on in smaller batches.")
 
 
 def _run_own_shards(launch: Launch) -> None:
