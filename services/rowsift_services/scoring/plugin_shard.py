@@ -107,7 +107,7 @@ class PluginShard:
 
     @cached_property
     def parameters(self) -> "Mapping[str, Tensor]":
-        from rowsift_services.modeling.gradients.capture import select_parameters
+        from rowsift_services.modeling.gradients.selection import select_parameters
 
         return select_parameters(self.model, self._context.parameters)
 

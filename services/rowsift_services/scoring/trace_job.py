@@ -69,7 +69,7 @@ class TraceHandler(GradientJobHandler[TraceSpec]):
         total_work = len(candidates.windows) + tracing.TOKEN_SCORES_COST * spec.top
         advance = progress_counter(total_work, self.report_progress)
         tokenizer = self._encoder.vocabulary.tokenizer
-        traced = tracing.trace_rows(candidates, direction, gradients, tokenizer, spec.top, advance)
+        traced = tracing.trace_rows(candidates, direction, gradients, tokenizer, spec.top, advance, self.job.add_notice)
         return json.dumps({"found": traced, "rescored": len(candidates.unsplit)}).encode()
 
     def finish(self) -> str:

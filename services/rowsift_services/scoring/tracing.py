@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from rowsift_services.modeling.gradients.capture import Gradients
 
 # For progress: dividing a row's score among its tokens takes about as long as scoring this many windows.
-TOKEN_SCORES_COST = 4
+TOKEN_SCORES_COST = 5
 
 
 class TracedToken(TypedDict):
@@ -43,7 +43,8 @@ class TracedRow(TypedDict):
 def answer_direction(gradients: "Gradients", answer: UsableRows) -> "dict[str, Tensor]":
     """Return the answer's gradient at length 1, as [1, ...] by parameter name. A long answer's is its windows' mean."""
     direction = gradients.weighted_sums(answer.encoded, answer.weights[None], unit=True)
-    if not all(values.isfinite().all() for values in direction.values()):
+    # A sum is finite only if all its terms are, and needs no second tensor as large as them.
+    if not all(values.sum().isfinite() for values in direction.values()):
         raise InputError("The answer's gradient is not finite. Try --precision float32, and check the model.")
     return direction
 
@@ -61,6 +62,7 @@ def trace_rows(
     tokenizer: "PreTrainedTokenizerBase",
     top: int,
     advance: Callable[[int], None],
+    add_notice: Callable[[str], None],
 ) -> list[TracedRow]:
     """Score the candidates against an answer's direction, and return the best ones with their tokens' scores."""
     window_scores = gradients.dots(candidates.encoded, direction, unit=True, advance=advance)
@@ -72,8 +74,8 @@ def trace_rows(
         target_scores = []
         for window, encoded in zip(candidates.windows, candidates.encoded, strict=True):
             if window.entry_index == index:
-                target_scores.append(window.weight * gradients.dots_by_target(encoded, single_direction))
-                advance(0)
+                parts = gradients.dots_by_target(encoded, single_direction, advance, add_notice)
+                target_scores.append(window.weight * parts)
         tokens = _decode_with_scores(tokenizer, candidates.unsplit[index], np.concatenate(target_scores))
         entry = candidates.entries[index]
         traced.append(TracedRow(row=entry.position, score=float(scores[index]), place=entry.place, tokens=tokens))

@@ -9,7 +9,8 @@ from torch.nn.functional import logsigmoid
 
 from rowsift_services.modeling import packed_attention
 from rowsift_services.modeling.encoding.encoder import Encoded, Encoder, Vocabulary
-from rowsift_services.modeling.gradients.capture import Gradients, select_parameters
+from rowsift_services.modeling.gradients.capture import Gradients
+from rowsift_services.modeling.gradients.selection import select_parameters
 from rowsift_services.modeling.gradients.sketches import Sketcher
 from rowsift_services.modeling.model import LanguageModel
 from rowsift_services.modeling.objectives import segment_sums

@@ -1,7 +1,6 @@
 """Exact sums, dot products and norms of per-row gradients, from one batched backward pass over frozen weights."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Generic
 
@@ -9,54 +8,30 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers.pytorch_utils import Conv1D
 
-from rowsift.errors import InputError
-from rowsift_services.modeling import batching, patterns
+from rowsift_services.modeling import batching, objectives
 from rowsift_services.modeling.batching import Batch, RowInputs
-from rowsift_services.modeling.gradients import layers, loss_gradient
+from rowsift_services.modeling.devices import to_device
+from rowsift_services.modeling.encoding.encoder import Encoded
+from rowsift_services.modeling.gradients import layers, loss_gradient, target_parts
 from rowsift_services.modeling.gradients.factors import Dense, Factor, FactoredGradients
 from rowsift_services.modeling.gradients.hooks import FactorHooks
 from rowsift_services.modeling.gradients.loss_gradient import LossGradient
-from rowsift_services.modeling.gradients.probe import find_slow_parameters, unfrozen
-from rowsift_services.modeling.loading.weights import Network
+from rowsift_services.modeling.gradients.probe import find_slow_parameters
+from rowsift_services.modeling.gradients.selection import select_parameters
+from rowsift_services.modeling.gradients.unfreezing import streaming_gradients
 from rowsift_services.modeling.model import Advance, LanguageModel, StatesCallback, ignore_progress
 from rowsift_services.modeling.objectives import CROSS_ENTROPY, Objective, RowT
-from rowsift_services.modeling.precision import upcast
 
 # Added to a gradient's norm before dividing by it, so that a gradient of zero stays zero.
 NORM_EPSILON = 1e-8
 
+_SLOW_TARGETS_NOTICE = (
+    "The model has a layer that cannot be differentiated twice, so each token's score takes a backward pass of its "
+    "own. That is as exact but much slower. A smaller --top shortens it."
+)
+
 GradientsCallback = Callable[[FactoredGradients], None]
-
-
-def select_parameters(network: Network, selector: str) -> dict[str, nn.Parameter]:
-    """Return the parameters that a value of `--parameters` chooses, by name.
-
-    A tied parameter counts once, under its first name, and is chosen if any of its names is.
-    """
-    if selector == "all-linear":
-        head_modules = set(network.get_output_embeddings().modules())
-        linear_layers = (module for module in network.modules() if isinstance(module, nn.Linear | Conv1D))
-        chosen_ids = {id(layer.weight) for layer in linear_layers if layer not in head_modules}
-    else:
-        by_any_name = dict(network.named_parameters(remove_duplicate=False))
-        chosen_ids = {id(by_any_name[name]) for name in _select_names(selector, tuple(by_any_name))}
-    parameters = dict(network.named_parameters())
-    if not chosen_ids:
-        stride = max(1, len(parameters) // 4)
-        sample = ", ".join(list(parameters)[::stride][:4])
-        raise InputError(f"--parameters {selector!r} matches nothing. Give all, or a pattern for names like {sample}.")
-    return {name: parameter for name, parameter in parameters.items() if id(parameter) in chosen_ids}
-
-
-def _select_names(selector: str, names: tuple[str, ...]) -> Iterable[str]:
-    if selector == "all":
-        return names
-    if selector == "lora":
-        return [name for name in names if re.search(r"\blora_", name)]
-    return patterns.matching_names(selector, names)
 
 
 class Gradients(Generic[RowT]):
@@ -115,8 +90,7 @@ class Gradients(Generic[RowT]):
                 elif on_states:
                     self._model.states(batch)
             for index in batch.row_indices:
-                for gradients in self._slow_gradients(rows, index):
-                    visit(gradients)
+                self._visit_slow(rows, index, visit)
             advance(len(batch.row_indices))
 
     def weighted_sums(
@@ -126,21 +100,29 @@ class Gradients(Generic[RowT]):
 
         With `unit`, each row's whole gradient is first scaled to length 1.
         """
-        row_weights = torch.as_tensor(weights, dtype=torch.float64, device=self._model.device)
+        device = self._model.device
+        row_weights = np.asarray(weights, np.float64)
         totals = {}
         for name, parameter in self._parameters.items():
             dtype = torch.promote_types(parameter.dtype, torch.float32)
             totals[name] = parameter.new_zeros(len(row_weights), *parameter.shape, dtype=dtype)
 
         def add(gradients: FactoredGradients, norms: Tensor | float = 1) -> None:
-            gradients.add_to(totals[gradients.name], row_weights[:, gradients.rows] / norms)
+            own_weights = row_weights[:, gradients.rows]
+            scaled_weights = to_device(own_weights, device) / norms
+            # Where each reference has a sum of its own, most sums take nothing from a batch.
+            for line in np.flatnonzero(own_weights.any(1)).tolist():
+                gradients.add_to(totals[gradients.name][line : line + 1], scaled_weights[line : line + 1])
 
         if not unit:
             self.visit(rows, add, advance)
-            return totals
-        for batch in self._batches(rows):
-            self._visit_with_norms(rows, batch, add)
-            advance(len(batch.row_indices))
+        elif self._can_keep_gradients:
+            for batch in self._batches(rows):
+                self._visit_with_norms(rows, batch, add)
+                advance(len(batch.row_indices))
+        else:
+            norms = self._norms_of(rows, lambda _: advance(0))
+            self.visit(rows, lambda gradients: add(gradients, norms[to_device(gradients.rows, device)]), advance)
         return totals
 
     def dots(
@@ -162,40 +144,73 @@ class Gradients(Generic[RowT]):
         squared_norms = torch.zeros(len(rows), dtype=torch.float64, device=device)
 
         def add(gradients: FactoredGradients) -> None:
+            indices = to_device(gradients.rows, device)
             if unit:
                 new_dots, new_squares = gradients.dots_and_squares(on_device[gradients.name])
-                squared_norms[gradients.rows] += new_squares
+                squared_norms[indices] += new_squares
             else:
                 new_dots = gradients.dots(on_device[gradients.name])
-            dots[gradients.rows] += new_dots
+            dots[indices] += new_dots
 
         self.visit(rows, add, advance)
         if unit:
             dots /= _norms(squared_norms)[:, None]
         return dots.cpu().numpy()
 
-    def dots_by_target(self, row: RowT, direction: Mapping[str, Tensor]) -> NDArray[np.float64]:
+    def dots_by_target(
+        self,
+        row: RowT,
+        direction: Mapping[str, Tensor],
+        advance: Advance = ignore_progress,
+        add_notice: Callable[[str], None] = lambda _: None,
+    ) -> NDArray[np.float64]:
         """Return each target token's part, [targets], of the row's unit gradient dotted with one direction.
 
-        Give each token's term of the gradient a multiplier of 1. The dot product is linear in those multipliers, so
-        its derivative by each is that token's part, and one more backward pass gives them all.
+        `advance` is called with 0 now and then, so that a job can be cancelled.
         """
         batch = batching.single_batch([self._inputs(row)], self._model.device)
-        # Fused attention has no second derivative.
-        with unfrozen(self._parameters.values()) as tensors, torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
-            start = loss_gradient.at_logits(self._model, batch, self._objective, [row], overwrite=False)
-            multipliers = torch.ones(len(start.output), device=self._model.device, requires_grad=True)
-            logit_gradients = (start.gradient * multipliers[:, None]).to(start.output.dtype)
-            gradients = torch.autograd.grad(
-                start.output, tensors, logit_gradients, create_graph=True, allow_unused=True
-            )
-            named = zip(self._parameters, gradients, strict=True)
-            used = {name: gradient for name, gradient in named if gradient is not None}
-            squared_norm = sum(upcast(gradient.detach()).square().sum(-1).double().sum() for gradient in used.values())
-            directions = [direction[name].to(gradient.dtype) for name, gradient in used.items()]
-            (parts,) = torch.autograd.grad(list(used.values()), multipliers, directions)
-        (scale,) = start.row_scales
-        return (parts.double() * scale / _norms(squared_norm * scale**2)).cpu().numpy()
+        parts = target_parts.by_tangents(self._model, self._parameters, direction, partial(self._forward, batch, [row]))
+        if parts is None:
+            add_notice(_SLOW_TARGETS_NOTICE)
+            parts = self._dots_of_each_target(row, batch, direction, lambda _: advance(0))
+        return (parts / self._norms_of([row], lambda _: advance(0))).cpu().numpy()
+
+    def _dots_of_each_target(
+        self, row: RowT, batch: Batch, direction: Mapping[str, Tensor], advance: Advance
+    ) -> Tensor:
+        """Return each target's part of a row's dot product with a direction, by taking it as a row of its own."""
+        with torch.no_grad():
+            log_probs = objectives.label_log_probs(self._model.logits(batch), batch.labels)
+        weights = objectives.token_weights(self._objective, log_probs, [row])
+        target_rows = [
+            Encoded(sequence.ids, np.arange(len(sequence.ids)) == position)
+            for sequence in self._objective.sequences(row)
+            for position in np.flatnonzero(sequence.targets)
+        ]
+        cross_entropy = Gradients(self._model, self._parameters, self.slow_parameters, CROSS_ENTROPY)
+        directions = {name: values[None] for name, values in direction.items()}
+        dots = cross_entropy.dots(target_rows, directions, unit=False, advance=advance)
+        return weights * to_device(dots[:, 0], weights.device)
+
+    def _norms_of(self, rows: Sequence[RowT], advance: Advance) -> Tensor:
+        """Return [rows]: the norms of the rows' whole gradients."""
+        squared_norms = torch.zeros(len(rows), dtype=torch.float64, device=self._model.device)
+
+        def add(gradients: FactoredGradients) -> None:
+            squared_norms[to_device(gradients.rows, self._model.device)] += gradients.squared_norms()
+
+        self.visit(rows, add, advance)
+        return _norms(squared_norms)
+
+    @property
+    def _can_keep_gradients(self) -> bool:
+        """Whether there is room for a batch's factors and a row's slow gradients until the backward pass has ended.
+
+        The factors are nearly as large as the activations, so keeping them would undo activation checkpointing.
+        """
+        slow = [self._parameters[name] for name in self.slow_parameters]
+        slow_bytes = sum(parameter.numel() * parameter.dtype.itemsize for parameter in slow)
+        return not self._model.checkpointing and slow_bytes <= self._model.gradient_bytes
 
     def _inputs(self, row: RowT) -> RowInputs:
         return batching.target_inputs(self._objective.sequences(row))
@@ -215,20 +230,23 @@ class Gradients(Generic[RowT]):
         batch_rows = [rows[index] for index in batch.row_indices]
         FactorHooks(self._model, self._fast_layers, batch, on_factors).run(partial(self._forward, batch, batch_rows))
 
-    def _slow_gradients(self, rows: Sequence[RowT], index: int) -> list[FactoredGradients]:
-        """Return one row's gradients for the slow parameters, from a backward pass of its own."""
+    def _visit_slow(self, rows: Sequence[RowT], index: int, visit: GradientsCallback) -> None:
+        """Visit one row's gradients for the slow parameters, one at a time, from a backward pass of its own."""
         if not self.slow_parameters:
-            return []
+            return
         batch = batching.single_batch([self._inputs(rows[index])], self._model.device)
-        with unfrozen(self._parameters[name] for name in self.slow_parameters) as tensors, torch.enable_grad():
+        waiting = {name: self._parameters[name] for name in self.slow_parameters}
+
+        def on_gradient(name: str, gradient: Tensor) -> None:
+            del waiting[name]
+            visit(FactoredGradients(name, gradient.shape, [index], start.row_scales, [Dense(gradient[None])]))
+
+        with streaming_gradients(waiting, on_gradient) as tensors, torch.enable_grad():
             start = self._forward(batch, [rows[index]])
-            gradients = start.backward(tensors)
-        results = []
-        for name, tensor, gradient in zip(self.slow_parameters, tensors, gradients, strict=True):
-            # An expert that saw no token of the row has no gradient, which is a gradient of zero.
-            values = torch.zeros_like(tensor) if gradient is None else gradient
-            results.append(FactoredGradients(name, tensor.shape, [index], start.row_scales, [Dense(values[None])]))
-        return results
+            start.backward(tensors)
+        # An expert that saw no token of the row has no gradient, which is a gradient of zero.
+        for name, parameter in list(waiting.items()):
+            on_gradient(name, torch.zeros_like(parameter))
 
     def _visit_with_norms(
         self, rows: Sequence[RowT], batch: Batch, visit: Callable[[FactoredGradients, Tensor], None]
@@ -244,7 +262,8 @@ class Gradients(Generic[RowT]):
         for gradients in fast:
             squared_norms += gradients.squared_norms()
         for slot, index in enumerate(batch.row_indices):
-            slow = self._slow_gradients(rows, index)
+            slow: list[FactoredGradients] = []
+            self._visit_slow(rows, index, slow.append)
             squared_norms[slot] += sum(gradients.squared_norms()[0] for gradients in slow)
             for gradients in slow:
                 visit(gradients, _norms(squared_norms[slot]))

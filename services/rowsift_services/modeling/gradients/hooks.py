@@ -1,9 +1,9 @@
 """Collects the factors of each row's gradient while autograd runs one backward pass over a whole batch.
 
 The weights stay frozen, so autograd computes no gradient for them, and only carries the loss's gradient back through
-the layers' outputs. A forward hook keeps each layer's input, and a hook on its output receives the gradient there.
-Those two are all that the layer's rule in `layers.py` needs. A parameter's factors are handed on as soon as they are
-complete, so that they can be freed while the pass goes on.
+the layers' outputs. A forward hook puts a *tap* on each layer's output: a step that changes nothing, but that keeps the
+layer's input and receives the gradient at its output. Those two are all that the layer's rule in `layers.py` needs. A
+parameter's factors are handed on as soon as they are complete, so that they can be freed while the pass goes on.
 """
 
 from collections import Counter
@@ -13,6 +13,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 
 from rowsift.errors import RowsiftError
 from rowsift_services.modeling.batching import Batch
@@ -24,6 +25,30 @@ from rowsift_services.modeling.model import LanguageModel
 
 # Is called with a parameter's name, the factors of each of its uses in the network, and the rows' scales.
 FactorsCallback = Callable[[str, list[Factor], Tensor], None]
+# Is called with the inputs that a tap has kept, and the gradient at its output.
+TapCallback = Callable[[Sequence[Tensor], Tensor], None]
+
+
+class _Tap(torch.autograd.Function):
+    """Passes a layer's output on as it is, and in the backward pass reports the gradient there.
+
+    The layer's inputs are kept as autograd's saved tensors. Activation checkpointing can drop and recompute those,
+    whereas a tensor in a closure would stay in memory for the whole pass.
+    """
+
+    @staticmethod
+    def forward(ctx: FunctionCtx, output: Tensor, _anchor: Tensor, on_gradient: TapCallback, *inputs: Tensor) -> Tensor:
+        ctx.on_gradient = on_gradient  # type: ignore[attr-defined]
+        ctx.save_for_backward(*inputs)
+        # Autograd forbids changing a function's output in place if it is a view, and models do.
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,) = output_gradients
+        inputs = ctx.saved_tensors  # type: ignore[attr-defined]
+        ctx.on_gradient(inputs, gradient)  # type: ignore[attr-defined]
+        return gradient, None, None, *[None] * len(inputs)
 
 
 class FactorHooks:
@@ -48,46 +73,47 @@ class FactorHooks:
         self._probing = probing
         self._head_modules = set(model.head.modules())
         # With every weight frozen, a layer's output gets a gradient only if it depends on something that needs one.
-        # Adding this zero to it sees to that.
+        # Every tap depends on this zero, so a backward pass to it goes through them all.
         self._anchor = torch.zeros((), device=model.device, requires_grad=True)
         # By parameter: how many of its uses still wait for their gradient, and the factors of those that have it.
         self._uses_waiting: Counter[str] = Counter()
         self._uses_done: dict[str, list[Factor]] = {}
         self._row_scales = torch.empty(0)
+        self._is_going_back = False
 
-    def run(self, forward: Callable[[], LossGradient], parameters: Sequence[Tensor] = ()) -> Sequence[Tensor | None]:
-        """Run both passes with the hooks in place. Return autograd's own gradients of any unfrozen `parameters`."""
+    def run(self, forward: Callable[[], LossGradient], parameters: Sequence[Tensor] = ()) -> None:
+        """Run both passes with the hooks in place. Autograd also differentiates any unfrozen `parameters`."""
         with ExitStack() as hooks, torch.enable_grad():
             for module in self._layer_parameters:
                 hooks.enter_context(module.register_forward_hook(self._on_output))
-            gradients = self._backward(forward(), parameters)
+            self._backward(forward(), parameters)
         # These parameters have a use that the loss does not depend on, and whose gradient therefore never came.
         for name, uses in self._uses_done.items():
             self._on_factors(name, uses, self._row_scales)
-        return gradients
 
-    def _backward(self, start: LossGradient, parameters: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    def _backward(self, start: LossGradient, parameters: Sequence[Tensor]) -> None:
         self._row_scales = start.row_scales
-        return start.backward([self._anchor, *parameters])[1:]
+        self._is_going_back = True
+        start.backward([self._anchor, *parameters])
+
+    def _tap(self, output: Tensor, inputs: Sequence[Tensor], on_gradient: TapCallback) -> Tensor:
+        """Return a layer's output, such that the backward pass calls `on_gradient` before it enters the layer."""
+        return _Tap.apply(output, self._anchor, on_gradient, *(tensor.detach() for tensor in inputs))
 
     def _on_output(self, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         layout = self._token_layout(module, inputs, output)
         if layout is None and self._probing:
             return output
-        if not output.requires_grad:
-            output = output + self._anchor
         if layout is None:
             # The probe found that such a call adds nothing, as when DoRA runs a layer only to measure its weight.
-            output.register_hook(partial(_refuse_gradient, module))
-            return output
-        self._uses_waiting.update(self._layer_parameters[module].values())
-        # The hook lives as long as the whole graph. It takes the input out of this list, so that it is freed sooner.
-        held_input = [inputs[0].detach()]
-        output.register_hook(partial(self._on_gradient, module, held_input, layout))
-        return output
+            return self._tap(output, [], partial(_refuse_gradient, module))
+        # A checkpointed block runs again in the backward pass. It must save the same tensors, but is no further use.
+        if not self._is_going_back:
+            self._uses_waiting.update(self._layer_parameters[module].values())
+        return self._tap(output, inputs[:1], partial(self._on_gradient, module, layout))
 
-    def _on_gradient(self, module: nn.Module, held_input: list[Tensor], layout: TokenLayout, gradient: Tensor) -> None:
-        layer_input = held_input.pop()
+    def _on_gradient(self, module: nn.Module, layout: TokenLayout, kept: Sequence[Tensor], gradient: Tensor) -> None:
+        (layer_input,) = kept
         output_gradients = gradient.flatten(0, -2)
         weight_rule = layers.rule_for(module)
         assert weight_rule
@@ -144,5 +170,5 @@ def suppress_rule_errors() -> Iterator[None]:
             raise
 
 
-def _refuse_gradient(module: nn.Module, _gradient: Tensor) -> None:
+def _refuse_gradient(module: nn.Module, _inputs: Sequence[Tensor], _gradient: Tensor) -> None:
     raise AssertionError(f"{type(module).__name__} changed the shape of its input")

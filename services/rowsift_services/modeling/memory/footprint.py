@@ -8,7 +8,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from rowsift_services.modeling.gradients.capture import select_parameters
+from rowsift_services.modeling.gradients.selection import select_parameters
 from rowsift_services.modeling.loading.weights import Network
 from rowsift_services.modeling.settings import LoadSpec
 
