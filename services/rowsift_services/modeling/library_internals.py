@@ -4,11 +4,14 @@ A new release of either library may change these without notice. They are gather
 `test_library_internals.py`, shows at once which has gone, and so that there is one place to mend.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
+
+TensorT = TypeVar("TensorT", bound=Tensor)
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -48,3 +51,28 @@ def transformer_blocks(network: PreTrainedModel) -> list[nn.Module]:
                 yield from blocks_within(child)
 
     return list(blocks_within(network))
+
+
+def float32_module_names(network: PreTrainedModel) -> list[str]:
+    """Return the names of the modules that transformers keeps in float32, and never has quantised."""
+    return [*(network._keep_in_fp32_modules or ()), *(network._keep_in_fp32_modules_strict or ())]
+
+
+def load_in_float32(network: PreTrainedModel, parameter_names: Iterable[str]) -> None:
+    """Make transformers read some parameters in float32, when it goes on to load a network in 16 bits."""
+    patterns = [f"^{name}$" for name in parameter_names]
+    network._keep_in_fp32_modules_strict = {*(network._keep_in_fp32_modules_strict or ()), *patterns}
+
+
+def wrapper_tensor(cls: type[TensorT], geometry: Tensor, device: torch.device) -> TensorT:
+    """Return an instance of a tensor subclass that has no memory of its own, and is laid out as `geometry` is."""
+    offset = geometry.storage_offset()
+    return cls._make_wrapper_subclass(
+        cls, geometry.shape, geometry.stride(), offset, dtype=geometry.dtype, device=device
+    )
+
+
+def writes_to_first_argument(operation: object) -> bool:
+    """Return whether one of torch's operators, as `__torch_dispatch__` is given them, works in place."""
+    alias = operation._schema.arguments[0].alias_info  # type: ignore[attr-defined]
+    return alias is not None and alias.is_write

@@ -19,6 +19,7 @@ from rowsift_services.modeling.batching import Batch, ModelInput, RowInputs
 from rowsift_services.modeling.devices import to_device
 from rowsift_services.modeling.encoding.encoder import Encoded
 from rowsift_services.modeling.library_internals import attention_implementation
+from rowsift_services.modeling.loading.quantization import is_quantized
 from rowsift_services.modeling.loading.weights import Network, load_causal_lm
 from rowsift_services.modeling.objectives import CROSS_ENTROPY, label_log_probs
 from rowsift_services.modeling.precision import upcast
@@ -87,10 +88,10 @@ class LanguageModel:
     def load_merged(cls, base: Path, adapter: Path | None, load_spec: LoadSpec) -> "LanguageModel":
         """Load a frozen model, with any adapter merged into the weights for speed.
 
-        In bfloat16 the adapter stays apart, since merging would round much of it away.
+        In bfloat16 the adapter stays apart, since merging would round much of it away. So it does on quantised weights.
         """
         network = load_causal_lm(base, adapter, load_spec)
-        if adapter and load_spec.precision != "bfloat16":
+        if adapter and load_spec.precision != "bfloat16" and not is_quantized(network):
             network = network.merge_and_unload()
         return cls._for_inference(network)
 

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from rowsift.errors import InputError
 from rowsift_services.modeling.devices import default_device
-from rowsift_services.modeling.loading import adapters
+from rowsift_services.modeling.loading import adapters, quantization
 from rowsift_services.modeling.settings import LoadSpec
 
 if TYPE_CHECKING:
@@ -59,19 +59,22 @@ def _from_pretrained(
     **overrides: object,
 ) -> tuple[PreTrainedModel, list[str]]:
     """Return the network, and the weights that its files lack. transformers makes those random, and only logs it."""
+    dtype = getattr(torch, load_spec.precision)
+    is_quantized = quantization.applies(base, load_spec)
     try:
-        if load_spec.device == "meta":
-            config = AutoConfig.from_pretrained(base, trust_remote_code=False, **overrides)
-            with torch.device("meta"):
-                return auto_class.from_config(config, dtype=getattr(torch, load_spec.precision)).eval(), []
-        network, report = auto_class.from_pretrained(
-            base,
-            dtype=getattr(torch, load_spec.precision),
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-            **overrides,
+        config, options = AutoConfig.from_pretrained(
+            base, trust_remote_code=False, return_unused_kwargs=True, **overrides
         )
+        if load_spec.device == "meta":
+            with torch.device("meta"):
+                network = auto_class.from_config(config, dtype=dtype).eval()
+            quantization.pack_on_meta(network, base, load_spec)
+            return network, []
+        options |= {"dtype": dtype, "use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
+        if is_quantized:
+            network, report = quantization.from_pretrained(auto_class, base, config, load_spec, **options)
+        else:
+            network, report = auto_class.from_pretrained(base, config=config, **options)
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         cause = str(error).splitlines()[0]
         raise InputError(f"Cannot load the model as {description}: {cause} Give another.") from error
