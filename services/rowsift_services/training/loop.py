@@ -6,12 +6,14 @@ the weights, Adam's moments and the number of steps done are all that a checkpoi
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Generic, NamedTuple
 
 import numpy as np
 import torch
+from peft.helpers import disable_input_dtype_casting
 from torch import Tensor, nn
 
 from rowsift.errors import InputError
@@ -22,8 +24,10 @@ from rowsift_services.modeling.loading.weights import Network
 from rowsift_services.modeling.model import LanguageModel
 from rowsift_services.modeling.objectives import Objective, RowT
 from rowsift_services.training import optimizer_state
-from rowsift_services.training.process_group import ProcessGroup, gather_full, no_gradient_sync
+from rowsift_services.training.log_probs import target_log_probs
+from rowsift_services.training.process_group import ProcessGroup
 from rowsift_services.training.settings import Settings
+from rowsift_services.training.sharding import ShardedNetwork, gather_full
 
 _BETA1 = 0.9
 # The random streams of one seed: the order of the rows has the first, and each process's dropout one of those after.
@@ -70,43 +74,46 @@ class Trainer(ABC, Generic[RowT]):
         self.steps_per_epoch = math.ceil(len(rows) / settings.batch_size)
         self.steps = settings.epochs * self.steps_per_epoch
         self.history: list[StepRecord] = []
+        # It runs the passes of a step. A job sets one that runs them again, smaller, if memory runs out.
+        self.run_that_fits: Callable[[Callable[[], Tensor]], Tensor] = lambda run: run()
         self._shuffled_epoch: int | None = None
         self._shuffled_order: list[int] = []
         self._parameters = optimizer_state.trainable_parameters(network.train())
         self._optimizer = _make_optimizer(self._parameters, settings, token_learning_rate)
 
     def step(self) -> None:
-        """Take the next optimiser step, and add it to `history`."""
+        """Take the next optimiser step, and add it to `history`. The host waits for the device only at the end."""
         step = len(self.history)
-        dropout_stream = [self._settings.seed, _FIRST_DROPOUT_STREAM + self._group.rank, step]
-        torch.manual_seed(int(np.random.default_rng(dropout_stream).integers(2**63)))
-
-        loss = self._group.all_reduce_sum(self._backward(self._rows_of_step(step)))
+        loss = self.run_that_fits(partial(self._compute_gradients, step))
+        self._combine_gradients()
+        self._group.sum_in_place(loss)
         max_norm = self._settings.clip or math.inf
-        gradient_norm = gather_full(torch.nn.utils.clip_grad_norm_(self._parameters.values(), max_norm)).item()
-        if not math.isfinite(loss + gradient_norm):
-            raise InputError(
-                f"Training diverged at step {step + 1} of {self.steps}: the loss or its gradient is not finite. "
-                "Lower --learning-rate, or use --precision float32."
-            )
+        gradient_norm = gather_full(torch.nn.utils.clip_grad_norm_(self._parameters.values(), max_norm))
 
         learning_rate = self._settings.learning_rate_at(step, self.steps)
         for parameter_group in self._optimizer.param_groups:
             parameter_group["lr"] = learning_rate * parameter_group.get("rate_multiplier", 1)
         self._optimizer.step()
         self._optimizer.zero_grad()
-        self.history.append(StepRecord(loss, learning_rate, gradient_norm))
+
+        loss_value, norm_value = torch.stack([loss, gradient_norm.double()]).tolist()
+        if not math.isfinite(loss_value + norm_value):
+            raise InputError(
+                f"Training diverged at step {step + 1} of {self.steps}: the loss or its gradient is not finite. "
+                "Lower --learning-rate, or use --precision float32."
+            )
+        self.history.append(StepRecord(loss_value, learning_rate, norm_value))
 
     def moments(self) -> dict[str, Tensor]:
-        """Return Adam's moments in the main process, and nothing in the others."""
-        return self._gather_to_main(optimizer_state.moment_entries(self._optimizer, self._parameters))
+        """Return Adam's moments. Like the weights, they are not copies, and may be sharded."""
+        return optimizer_state.moment_entries(self._optimizer, self._parameters)
 
     def weights(self) -> dict[str, Tensor]:
-        """Return the trained weights by name in the main process, and nothing in the others."""
-        return self._gather_to_main({name: parameter.detach() for name, parameter in self._parameters.items()})
+        """Return the trained weights by name."""
+        return {name: parameter.detach() for name, parameter in self._parameters.items()}
 
     def state(self) -> dict[str, Tensor]:
-        """Return all that `restore` needs. Only the main process's is whole."""
+        """Return all that `restore` needs. It holds only until the next step."""
         history = torch.tensor(self.history, dtype=torch.float64)
         return {**optimizer_state.weight_entries(self.weights()), **self.moments(), "history": history}
 
@@ -120,8 +127,22 @@ class Trainer(ABC, Generic[RowT]):
         optimizer_state.load_foreign_moments(self._optimizer, self._parameters, moments)
 
     @abstractmethod
-    def _backward(self, rows: list[RowT]) -> float:
-        """Leave the gradient of a step's whole loss in the parameters, and return this process's part of that loss."""
+    def _backward(self, rows: list[RowT]) -> Tensor:
+        """Leave the gradient of this process's part of a step's loss in the parameters, and return that part.
+
+        It is a scalar in float64, on the device.
+        """
+
+    def _combine_gradients(self) -> None:
+        """Give every process the gradient of the step's whole loss."""
+        self._group.sum_gradients(list(self._parameters.values()))
+
+    def _compute_gradients(self, step: int) -> Tensor:
+        """Run a step's passes, and return the loss. Nothing is left from a try that failed half-way."""
+        self._optimizer.zero_grad()
+        dropout_stream = [self._settings.seed, _FIRST_DROPOUT_STREAM + self._group.rank, step]
+        torch.manual_seed(int(np.random.default_rng(dropout_stream).integers(2**63)))
+        return self._backward(self._rows_of_step(step))
 
     def _rows_of_step(self, step: int) -> list[RowT]:
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
@@ -131,15 +152,6 @@ class Trainer(ABC, Generic[RowT]):
             self._shuffled_epoch = epoch
         start = step_in_epoch * self._settings.batch_size
         return [self._rows[index] for index in self._shuffled_order[start : start + self._settings.batch_size]]
-
-    def _gather_to_main(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Gather sharded tensors to the main process's CPU. Only one at a time is whole on the device."""
-        gathered = {}
-        for name, tensor in tensors.items():
-            whole = gather_full(tensor)
-            if self._group.is_main:
-                gathered[name] = whole.cpu()
-        return gathered
 
 
 class LanguageModelTrainer(Trainer[RowT]):
@@ -162,33 +174,39 @@ class LanguageModelTrainer(Trainer[RowT]):
     ) -> None:
         """With `bfloat16`, forward passes compute in it, whatever the precision of the weights."""
         group = group or ProcessGroup()
-        if is_sharded(settings, group):
-            group.shard(network)
-            self.model = LanguageModel(network)
-        else:
-            self.model = LanguageModel(network)
-            self.model.network = group.replicate(network)
+        self._sharded = ShardedNetwork(network, group.size, bfloat16=bfloat16) if is_sharded(settings, group) else None
+        self.model = LanguageModel(network)
         self._objective = objective
         self._bfloat16 = bfloat16
         # Only now, since sharding replaces the parameters.
         super().__init__(network, rows, settings, group, token_learning_rate=token_learning_rate)
 
-    def _backward(self, rows: list[RowT]) -> float:
+    def _backward(self, rows: list[RowT]) -> Tensor:
         average = self._settings.average
         divisor = sum(objectives.shares_of_step(self._objective, rows, average))
-        micro_batches = self._micro_batches(rows)
-        own_loss = 0.0
-        for number, (batch, batch_rows, weight) in enumerate(micro_batches, start=1):
-            is_last = number == len(micro_batches)
-            with nullcontext() if is_last else no_gradient_sync(self.model.network):
-                with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self._bfloat16):
-                    logits = self.model.logits(batch)
-                log_probs = objectives.label_log_probs(logits, batch.labels)
-                loss = objectives.summed_loss(self._objective, log_probs, batch_rows, average) / divisor
-                # DDP and FSDP take the mean of the processes' gradients, and these parts are to be summed.
-                (loss * (weight * self._group.size)).backward()
-            own_loss += weight * loss.item()
+        # FSDP takes the mean of the processes' gradients, and these parts are to be summed.
+        gradient_scale = self._group.size if self._sharded else 1
+        own_loss = torch.zeros((), dtype=torch.float64, device=self.model.device)
+        # peft casts each adapted layer's input to float32, and autocast casts it back. Autograd would keep all those
+        # copies, where several layers can share the one original.
+        with disable_input_dtype_casting(self.model.network) if self._bfloat16 else nullcontext():
+            for batch, batch_rows, weight in self._micro_batches(rows):
+                loss = objectives.summed_loss(self._objective, self._log_probs(batch), batch_rows, average) / divisor
+                (loss * (weight * gradient_scale)).backward()
+                own_loss += weight * loss.detach()
         return own_loss
+
+    def _combine_gradients(self) -> None:
+        # FSDP has done so in each backward pass.
+        if not self._sharded:
+            super()._combine_gradients()
+
+    def _log_probs(self, batch: Batch) -> Tensor:
+        run_network = partial(target_log_probs, self.model, batch)
+        # Autocast's cache would keep a copy of every trained weight, even under checkpointing.
+        autocast = partial(torch.autocast, self.model.device.type, torch.bfloat16, cache_enabled=False)
+        with autocast() if self._bfloat16 else nullcontext():
+            return self._sharded(run_network) if self._sharded else run_network()
 
     def _micro_batches(self, rows: list[RowT]) -> list[tuple[Batch, list[RowT], int]]:
         """Return this process's batches of a step, each with its rows and its weight, which is 1 or 0."""
@@ -197,6 +215,8 @@ class LanguageModelTrainer(Trainer[RowT]):
         # Dealing the rows out by length gives each process about the same work.
         own_rows = rows if group.size == 1 else longest_first[group.rank :: group.size]
         micro_batches = self._batch(own_rows, weight=1)
+        if not self._sharded:
+            return micro_batches
         # Every process must make the same number of passes. One that has too few repeats the shortest row, unweighted.
         missing = int(group.all_reduce_max(len(micro_batches))) - len(micro_batches)
         if missing:
@@ -213,7 +233,7 @@ class LanguageModelTrainer(Trainer[RowT]):
 
 
 def is_sharded(settings: Settings, group: ProcessGroup) -> bool:
-    """Return whether the processes divide the model between them (FSDP), rather than each holding it whole (DDP)."""
+    """Return whether the processes divide the model between them (FSDP), rather than each holding it whole."""
     return group.size > 1 and settings.tuning == "full"
 
 

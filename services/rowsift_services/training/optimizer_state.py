@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rowsift.errors import InputError
-from rowsift_services.training.process_group import distribute_like
+from rowsift_services.training.sharding import distribute_like
 
 _AVERAGES = ("exp_avg", "exp_avg_sq")
 _MOMENTS = (*_AVERAGES, "step")

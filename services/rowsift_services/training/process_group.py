@@ -1,23 +1,18 @@
 """The processes that train one model together under torchrun. A process on its own is a group of one."""
 
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from rowsift_services.modeling.devices import default_device
-from rowsift_services.modeling.library_internals import transformer_blocks
-from rowsift_services.modeling.loading.weights import Network
 from rowsift_services.runtime.failures import Interrupted
 
-# The others wait while the main process stores a checkpoint, which for a large model takes a while.
+# The others wait while the main process fetches a checkpoint, which for a large model takes a while.
 _TIMEOUT = timedelta(hours=1)
 
 
@@ -30,43 +25,49 @@ class ProcessGroup:
 
     @property
     def is_main(self) -> bool:
-        """Whether this is the one process that deals with the store."""
+        """Whether this is the one process that reports progress, and stores the result."""
         return self.rank == 0
 
-    def all_reduce_sum(self, value: float) -> float:
-        """Return the sum of a value across all processes."""
-        return self._all_reduce(value, dist.ReduceOp.SUM)
-
     def all_reduce_max(self, value: float) -> float:
-        """Return the largest value across all processes."""
-        return self._all_reduce(value, dist.ReduceOp.MAX)
+        """Return the largest value across all processes. The hosts exchange it, and wait for no device."""
+        if self.size == 1:
+            return value
+        tensor = torch.tensor(value, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.item()
+
+    def sum_in_place(self, tensor: Tensor) -> None:
+        """Replace a tensor by its sum across all processes."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+
+    def sum_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Replace the gradients of parameters that every process holds whole by their sums, in one exchange.
+
+        An adapter's gradients are small, so DDP's overlap of the exchange with the backward pass would gain little.
+        Without it, the processes may make different numbers of passes, and each may repeat its own in smaller batches.
+        """
+        if self.size == 1:
+            return
+        # A parameter that no process used, such as an expert's that saw no token, must get no step from Adam.
+        is_used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.uint8)
+        dist.all_reduce(is_used, dist.ReduceOp.MAX)
+        used = [parameter for parameter, flag in zip(parameters, is_used.tolist(), strict=True) if flag]
+        gradients = [torch.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in used]
+        sums = torch.cat([gradient.flatten() for gradient in gradients])
+        dist.all_reduce(sums)
+        parts = sums.split([gradient.numel() for gradient in gradients])
+        for parameter, gradient, part in zip(used, gradients, parts, strict=True):
+            parameter.grad = gradient.copy_(part.view(gradient.shape))
 
     def barrier(self) -> None:
         """Wait for every process, and for the work that each has queued on its device."""
+        if self.size == 1:
+            return
         # Reading a reduction's result waits in the same way under gloo and NCCL, and on this process's own device.
-        self.all_reduce_sum(0)
-
-    def replicate(self, network: Network) -> nn.Module:
-        """Wrap a network in DDP, under which every process holds the whole model."""
-        if self.size == 1:
-            return network
-        # A mixture of experts leaves some parameters unused in a batch.
-        return DistributedDataParallel(network, find_unused_parameters=True, broadcast_buffers=False)
-
-    def shard(self, network: Network) -> None:
-        """Apply FSDP in place, so that every process holds its part of the weights, the gradients and Adam's state."""
-        from torch.distributed.fsdp import fully_shard
-
-        mesh = init_device_mesh(default_device().type, (self.size,))
-        for module in (*reversed(transformer_blocks(network)), network):
-            fully_shard(module, mesh=mesh)
-
-    def _all_reduce(self, value: float, operation: "dist.ReduceOp.RedOpType") -> float:
-        if self.size == 1:
-            return value
-        tensor = torch.tensor(value, dtype=torch.float64, device=default_device())
-        dist.all_reduce(tensor, operation)
-        return tensor.item()
+        token = torch.zeros((), device=default_device())
+        dist.all_reduce(token)
+        token.item()
 
 
 @contextmanager
@@ -78,7 +79,7 @@ def join_process_group(rendezvous_file: str) -> Iterator[ProcessGroup]:
     group = ProcessGroup(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     try:
         dist.init_process_group(
             backend, f"file://{rendezvous_file}", rank=group.rank, world_size=group.size, timeout=_TIMEOUT
@@ -90,20 +91,3 @@ def join_process_group(rendezvous_file: str) -> Iterator[ProcessGroup]:
         if lost_contact and "out of memory" not in str(error):
             raise Interrupted(f"The training processes have lost each other: {error}") from error
         raise
-
-
-def no_gradient_sync(network: nn.Module) -> AbstractContextManager[None]:
-    """Under DDP, accumulate gradients without exchanging them. FSDP must exchange them, or else hold them whole."""
-    return network.no_sync() if isinstance(network, DistributedDataParallel) else nullcontext()
-
-
-def gather_full(tensor: Tensor) -> Tensor:
-    """Return the whole of a tensor that FSDP may have sharded. Every process must ask for it at the same point."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def distribute_like(parameter: Tensor, value: Tensor) -> Tensor:
-    """Copy a whole tensor, which every process has, to a parameter's device, and shard it as the parameter is."""
-    if isinstance(parameter, DTensor) and value.shape == parameter.shape:
-        return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None).clone()
-    return value.to(parameter.device, copy=True)

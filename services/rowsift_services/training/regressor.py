@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from rowsift_services.modeling import batching, chunks
 from rowsift_services.modeling.classifier import SequenceClassifier
+from rowsift_services.modeling.devices import to_device
 from rowsift_services.modeling.loading import weights
 from rowsift_services.modeling.settings import LoadSpec
 from rowsift_services.training.loop import Trainer
@@ -57,7 +58,7 @@ class RegressorTrainer(Trainer[RegressionExample]):
         if len(self.history) % self.steps_per_epoch == 0:
             correlation = self._held_out_correlation()
             if not self.correlations or correlation > max(self.correlations):
-                self.best_weights = {name: weight.clone() for name, weight in self.weights().items()}
+                self.best_weights = {name: weight.to("cpu", copy=True) for name, weight in self.weights().items()}
             self.correlations.append(correlation)
 
     def state(self) -> dict[str, Tensor]:
@@ -70,13 +71,14 @@ class RegressorTrainer(Trainer[RegressionExample]):
         best_keys = (key for key in state if key.startswith(_BEST_PREFIX))
         self.best_weights = {key.removeprefix(_BEST_PREFIX): state[key].clone() for key in best_keys}
 
-    def _backward(self, rows: list[RegressionExample]) -> float:
-        total = 0.0
+    def _backward(self, rows: list[RegressionExample]) -> Tensor:
+        device = self.model.network.device
+        total = torch.zeros((), dtype=torch.float64, device=device)
         for batch_rows, predictions in self._predict(rows):
-            targets = predictions.new_tensor([row.target for row in batch_rows])
+            targets = to_device([row.target for row in batch_rows], device, predictions.dtype)
             loss = (predictions - targets).square().sum() / len(rows)
             loss.backward()
-            total += loss.item()
+            total += loss.detach()
         return total
 
     def _held_out_correlation(self) -> float:

@@ -4,7 +4,7 @@ torch is imported only inside functions, so that a finished job is found without
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Self
 
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from rowsift_services.modeling.encoding.encoder import Encoded, Encoder
     from rowsift_services.modeling.loading.weights import Network
     from rowsift_services.modeling.objectives import Objective
-    from rowsift_services.training.loop import StepRecord, Trainer
+    from rowsift_services.training.loop import Trainer
     from rowsift_services.training.process_group import ProcessGroup
 
 
@@ -174,21 +174,15 @@ class Train(TrainingJobHandler[TrainSpec]):
         self.memory.apply_to(trainer.model)
         self._run_trainer(trainer, group)
 
-        moments = trainer.moments()
-        gathered_weights = trainer.weights() if is_sharded else {}
+        self._save_optimizer(trainer, group)
+        if is_sharded:
+            self._gather_weights(trainer, network, group)
         # NCCL only queues its work, so a process that left now could take its part of those tensors with it.
         group.barrier()
         if not group.is_main:
             return b""
-        if is_sharded:
-            # A sharded network cannot be saved by one process, so the weights go into a fresh one.
-            network = networks.prepare(base, adapter, settings, load_spec)
-            chat_tokens.add_stop_tokens(network)
-            for name, parameter in network.named_parameters():
-                parameter.data = gathered_weights[name]
         self._save_network(network, has_new_stops=bool(new_stops))
         encoder.vocabulary.tokenizer.save_pretrained(self.scratch)
-        self._save_optimizer(moments, trainer.history)
 
         summary = TrainedModelSummary(
             rows=row_count,
@@ -283,10 +277,23 @@ class Train(TrainingJobHandler[TrainSpec]):
         if start_adapter:
             self.job.add_notice("The model is an adapter, so it is trained further at its own rank and layers.")
 
-    def _save_optimizer(self, moments: dict[str, "Tensor"], history: Sequence["StepRecord"]) -> None:
-        import safetensors.torch
+    def _save_optimizer(self, trainer: "Trainer[Encoded]", group: "ProcessGroup") -> None:
+        """Save Adam's moments and the figures of each step. Every process calls this, and the main one writes."""
+        from rowsift_services.training import tensor_files
 
-        (self.scratch / MOMENTS_FILE).parent.mkdir()
-        safetensors.torch.save_file(moments, self.scratch / MOMENTS_FILE)
-        steps = [{"step": number, **record._asdict()} for number, record in enumerate(history, start=1)]
-        pq.write_table(pa.Table.from_pylist(steps), self.scratch / STEPS_FILE)
+        path = self.scratch / MOMENTS_FILE
+        path.parent.mkdir(exist_ok=True)
+        tensor_files.write(trainer.moments(), path if group.is_main else None)
+        if group.is_main:
+            steps = [{"step": number, **record._asdict()} for number, record in enumerate(trainer.history, start=1)]
+            pq.write_table(pa.Table.from_pylist(steps), self.scratch / STEPS_FILE)
+
+    def _gather_weights(self, trainer: "Trainer[Encoded]", network: "Network", group: "ProcessGroup") -> None:
+        """Make a sharded network whole in the main process. Its weights are mapped from a file, and take no memory."""
+        from rowsift_services.training import sharding, tensor_files
+
+        path = self.scratch / "gathered"
+        tensor_files.write(trainer.weights(), path if group.is_main else None)
+        if group.is_main:
+            sharding.replace_sharded_weights(network, tensor_files.JoinedFiles([path]))
+            path.unlink()
