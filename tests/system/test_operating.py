@@ -102,10 +102,10 @@ def test_sigterm_saves_a_training_run_for_another_replica_at_the_step_it_reached
             support.wait_until(lambda: step(1))
             first.terminate()
             assert first.wait() == 0
-            (checkpoint,) = store.glob("jobs/*/work/checkpoint")
+            (checkpoint,) = store.glob("jobs/*/work/checkpoints/*/0")
             header = json.loads((data := checkpoint.read_bytes())[8 : 8 + int.from_bytes(data[:8], "little")])
             assert header["history"]["shape"][0] == step(1) < 200
             with rowsift.serve(listen=address, store=store):
                 assert training.result().id == client.train(rows, model, **settings).id
         lines = [json.loads(line) for line in first.stderr if line.startswith("{")]
-    assert any(line["job"] == checkpoint.parts[-3] and "interrupted" in line["message"] for line in lines)
+    assert any(line["job"] == checkpoint.parts[-5] and "interrupted" in line["message"] for line in lines)

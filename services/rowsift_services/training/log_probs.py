@@ -48,7 +48,7 @@ def target_log_probs(model: LanguageModel, batch: Batch) -> Tensor:
     most_positions = min(model.batch_tokens, (_CPU_CHUNK_LOGITS if on_cpu else _GPU_CHUNK_LOGITS) // vocabulary)
     chunked_head = _ChunkedHead(model.head, after_head, max(most_positions, _MIN_CHUNK_POSITIONS))
     if chunked_head.is_plain_and_frozen:
-        return _FrozenHeadLogProbs.apply(states, batch.labels, chunked_head)
+        return _FrozenHeadLogProbs.apply(states, batch, chunked_head)
     return chunked_head.log_probs(states, batch.labels)
 
 
@@ -151,11 +151,12 @@ class _FrozenHeadLogProbs(torch.autograd.Function):
     """Log-probabilities from a plain, frozen head. Each depends on one state, so its gradient is known at once."""
 
     @staticmethod
-    def forward(ctx: FunctionCtx, states: Tensor, labels: Tensor, chunked_head: _ChunkedHead) -> Tensor:
+    def forward(ctx: FunctionCtx, states: Tensor, batch: Batch, chunked_head: _ChunkedHead) -> Tensor:
         layer = chunked_head.layer
         assert isinstance(layer, nn.Linear)
-        log_probs, loss_gradients = head.log_probs_and_state_gradients(layer, states.to(layer.weight.dtype), labels)
-        ctx.save_for_backward(states, labels, loss_gradients)
+        head_inputs = states.to(layer.weight.dtype)
+        log_probs, loss_gradients = head.log_probs_and_state_gradients(layer, head_inputs, batch.host_labels)
+        ctx.save_for_backward(states, batch.labels, loss_gradients)
         ctx.chunked_head = chunked_head  # type: ignore[attr-defined]
         return log_probs
 

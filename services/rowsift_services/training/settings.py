@@ -1,45 +1,44 @@
 """How to train, and the learning rate that follows from it."""
 
 import math
-from typing import Literal, Self
-
-from pydantic import Field, model_validator
-
-from rowsift_services.runtime.jobs.handler import Spec
+from dataclasses import dataclass, field
+from typing import Literal
 
 _DEFAULT_LEARNING_RATES = {"lora": 2e-4, "full": 2e-5}
 # The "wsd" schedule (warm-up, stable, decay) ends at the peak rate halved this many times.
 _WSD_HALVINGS = 4
 
 
-class Settings(Spec):
-    """The hyperparameters of a training run. `rowsift.options.TrainingOptions` says what each means."""
+@dataclass(kw_only=True)
+class Settings:
+    """The hyperparameters of a training run. `rowsift.options.TrainingOptions` says what each means.
+
+    It is a plain dataclass, so that the loop runs without pydantic. A job's spec checks the bounds in the metadata.
+    """
 
     tuning: Literal["lora", "full"] = "lora"
     objective: Literal["sft", "pretrain"] = "sft"
     average: Literal["tokens", "rows"] = "tokens"
-    epochs: int = Field(default=2, ge=1)
-    batch_size: int = Field(default=8, ge=1)
+    epochs: int = field(default=2, metadata={"ge": 1})
+    batch_size: int = field(default=8, metadata={"ge": 1})
     # This and `lora_alpha` have defaults that follow from other fields. Until those are filled in they are 0, which
     # no user can give.
-    learning_rate: float = Field(default=0, gt=0)
+    learning_rate: float = field(default=0, metadata={"gt": 0})
     schedule: Literal["cosine", "wsd"] = "cosine"
-    warmup: float = Field(default=0.03, ge=0, le=1)
-    decay: float = Field(default=0.1, ge=0, le=1)
-    weight_decay: float = Field(default=0, ge=0)
-    beta2: float = Field(default=0.999, ge=0, lt=1)
-    clip: float = Field(default=1, ge=0)
-    lora_rank: int = Field(default=16, ge=1)
-    lora_alpha: int = Field(default=0, ge=1)
-    lora_dropout: float = Field(default=0, ge=0, lt=1)
-    lora_modules: str = Field(default="all-linear", min_length=1)
-    seed: int = Field(default=0, ge=0)
+    warmup: float = field(default=0.03, metadata={"ge": 0, "le": 1})
+    decay: float = field(default=0.1, metadata={"ge": 0, "le": 1})
+    weight_decay: float = field(default=0, metadata={"ge": 0})
+    beta2: float = field(default=0.999, metadata={"ge": 0, "lt": 1})
+    clip: float = field(default=1, metadata={"ge": 0})
+    lora_rank: int = field(default=16, metadata={"ge": 1})
+    lora_alpha: int = field(default=0, metadata={"ge": 1})
+    lora_dropout: float = field(default=0, metadata={"ge": 0, "lt": 1})
+    lora_modules: str = field(default="all-linear", metadata={"min_length": 1})
+    seed: int = field(default=0, metadata={"ge": 0})
 
-    @model_validator(mode="after")
-    def _fill_in_defaults(self) -> Self:
+    def __post_init__(self) -> None:
         self.learning_rate = self.learning_rate or _DEFAULT_LEARNING_RATES[self.tuning]
         self.lora_alpha = self.lora_alpha or 2 * self.lora_rank
-        return self
 
     def learning_rate_at(self, step: int, steps: int) -> float:
         """Return the learning rate of a step, counted from 0. No step has a rate of 0, which would waste its rows."""

@@ -48,7 +48,7 @@ class TrainSpec(Spec):
 
     data: DatasetId
     model: ModelId
-    settings: Settings = Settings()
+    settings: Settings = Field(default_factory=Settings)
     precision: Precision = "auto"
     quantization: Annotated[Quantization | None, OmitWhen(None)] = None
     encoding: Encoding = Encoding()
