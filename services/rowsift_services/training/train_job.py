@@ -172,6 +172,9 @@ class Train(TrainingJobHandler[TrainSpec]):
             token_learning_rate=chat_tokens.learning_rate,
         )
         self.memory.apply_to(trainer.model)
+        # Under FSDP the processes exchange weights within each pass, so one that ran out cannot start again alone.
+        if not is_sharded:
+            trainer.run_that_fits = self.memory.run
         self._run_trainer(trainer, group)
 
         self._save_optimizer(trainer, group)
