@@ -1,13 +1,13 @@
 # One image for every service, worker and vLLM. From the repository's root:
 #   docker build -f deploy/Dockerfile -t rowsift:0.1.0 .
-# `--build-arg EXTRA=services` leaves vLLM out.
+# `--build-arg EXTRA=services` leaves vLLM out. image-lock.txt has the version of every library, for this Python.
 FROM python:3.12-slim AS build
 ARG EXTRA=vllm
 RUN python -m venv /opt/rowsift
-COPY pyproject.toml README.md LICENSE /source/
+COPY pyproject.toml README.md LICENSE deploy/image-lock.txt /source/
 COPY clients /source/clients
 COPY services /source/services
-RUN /opt/rowsift/bin/pip install --no-cache-dir "/source[${EXTRA}]"
+RUN /opt/rowsift/bin/pip install --no-cache-dir --constraint /source/image-lock.txt "/source[${EXTRA}]"
 
 FROM python:3.12-slim
 # Triton compiles a small launcher for each kernel when it first runs.
