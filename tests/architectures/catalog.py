@@ -67,7 +67,7 @@ _LLAMA4 = _WITH_HEAD_SIZE | {
     "floor_scale": 16,
 }
 
-# Rows of more tokens than this change the frequencies of "phi3-longrope" and "llama-dynamic".
+# Rows of more tokens than this change the frequencies of "phi3-longrope".
 ORIGINAL_CONTEXT = 24
 _LONGROPE = {
     "rope_type": "longrope",
@@ -113,12 +113,6 @@ class Architecture:
 
 ARCHITECTURES = {
     "llama": Architecture("llama", _MODERN),
-    "llama-dynamic": Architecture(
-        "llama",
-        _MODERN
-        | {"max_position_embeddings": ORIGINAL_CONTEXT}
-        | {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 16.0}},
-    ),
     "qwen2": Architecture("qwen2", _MODERN | {"tie_word_embeddings": True}),
     "qwen3": Architecture("qwen3", _WITH_HEAD_SIZE),
     "smollm3": Architecture("smollm3", _MODERN | {"no_rope_layers": [1, 0]}),
@@ -176,6 +170,12 @@ ARCHITECTURES = {
     ),
     "qwen3.5": Architecture("qwen3_5", _QWEN3_5, _QWEN_TOWER, is_hybrid=True),
     "qwen3.5-moe": Architecture("qwen3_5_moe", _QWEN3_5_MOE, _QWEN_TOWER, has_experts=True, is_hybrid=True),
+    # transformers has no causal language model for its text model alone.
+    "qwen3-vl": Architecture(
+        "qwen3_vl",
+        _WITH_HEAD_SIZE | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
+        _QWEN_TOWER | {"deepstack_visual_indexes": [0]},
+    ),
     "mistral3": Architecture(
         "mistral3",
         _WITH_HEAD_SIZE | {"model_type": "mistral", "sliding_window": None},

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
 
 from rowsift_services.modeling import matmul
 from rowsift_services.modeling.devices import default_device
+from rowsift_services.modeling.loading.configs import saved_dtype
 
 
 def upcast(tensor: Tensor) -> Tensor:
@@ -20,8 +20,7 @@ def native_precision(base: Path) -> str:
 
     A model that was saved in another precision may be ruined by bfloat16.
     """
-    saved_dtype = AutoConfig.from_pretrained(base, trust_remote_code=False).dtype
     device = default_device()
-    if device.type == "cuda" and saved_dtype == torch.bfloat16 and matmul.bfloat16_is_faster(device):
+    if device.type != "cpu" and saved_dtype(base) == torch.bfloat16 and matmul.bfloat16_is_faster(device):
         return "bfloat16"
     return "float32"

@@ -5,16 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel
 from safetensors import safe_open
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rowsift.errors import InputError
 from rowsift.results import AdapterBase
+from rowsift_services.modeling.loading import adapter_names, adapters, names, wrappers
 from rowsift_services.modeling.loading.adapters import GENERATION_FILE, WEIGHTS_FILE
 from rowsift_services.modeling.loading.weights import Network, load_causal_lm
 from rowsift_services.modeling.settings import LoadSpec
+from rowsift_services.training import lora_targets
 from rowsift_services.training.chat_tokens import ChatTokens, token_tables
 from rowsift_services.training.optimizer_state import trainable_parameters
 from rowsift_services.training.settings import Settings
@@ -41,6 +43,12 @@ def _prepare_full_tuning(
         # A small step vanishes in bfloat16's eight bits, so only the arithmetic may use it.
         load_spec = replace(load_spec, precision="float32")
     network = load_causal_lm(base, adapter, load_spec)
+    origin = wrappers.origin_of(network)
+    if origin and not origin.stands_alone:
+        raise InputError(
+            f"transformers cannot save the text model of {origin.wrapper_class} by itself, so it cannot be tuned in "
+            "full. Give --tuning lora."
+        )
     if adapter:
         network = network.merge_and_unload()
     if chat_tokens:
@@ -50,25 +58,35 @@ def _prepare_full_tuning(
 
 def _add_lora(network: PreTrainedModel, settings: Settings, chat_tokens: ChatTokens | None) -> PeftModel:
     """Return the network with a new LoRA adapter."""
-    module_names = [name.strip() for name in settings.lora_modules.split(",")]
-    is_all_linear = module_names == ["all-linear"]
-    if not is_all_linear:
-        _check_module_names(network, module_names)
+    module_names = _module_names(settings)
+    targets = lora_targets.choose(network, module_names)
+    if targets.parameters and settings.lora_dropout:
+        raise InputError(
+            "LoRA on experts has no dropout. Leave out --lora-dropout, or take experts out of lora_modules."
+        )
     table_names = _table_names(network)
     # peft cannot give one table both kinds of adapter, and LoRA on a table can teach it a token.
-    adapts_a_table = any(_is_named(table, name) for table in table_names for name in module_names)
+    adapts_a_table = any(table in targets.modules for table in table_names)
     untrained = chat_tokens.reinitialise_untrained(network) if chat_tokens and not adapts_a_table else []
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,
         lora_dropout=settings.lora_dropout,
-        target_modules="all-linear" if is_all_linear else module_names,
+        target_modules=targets.modules,
+        target_parameters=targets.parameters or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in network.modules()),
         trainable_token_indices=dict.fromkeys(table_names, untrained) if untrained else None,
     )
     torch.manual_seed(settings.seed)
-    return get_peft_model(network, config)
+    adapted = adapters.inject(network, config)
+    if lora_targets.ALL_LINEAR not in module_names and not adapters.expert_weights(network):
+        config.target_modules = set(module_names)
+    return adapted
+
+
+def _module_names(settings: Settings) -> list[str]:
+    return [name.strip() for name in settings.lora_modules.split(",")]
 
 
 def _add_untrained_tokens(network: PeftModel, chat_tokens: ChatTokens) -> PeftModel:
@@ -88,7 +106,7 @@ def _add_untrained_tokens(network: PeftModel, chat_tokens: ChatTokens) -> PeftMo
     adapter_weights = {name: parameter.detach() for name, parameter in trainable_parameters(network).items()}
     base_network = network.unload()
     config.trainable_token_indices = dict.fromkeys(_table_names(base_network), untrained)
-    network = get_peft_model(base_network, config)
+    network = adapters.inject(base_network, config)
     network.load_state_dict(adapter_weights, strict=False)
     return network
 
@@ -99,19 +117,21 @@ def _table_names(network: PreTrainedModel) -> list[str]:
     return [name for name, module in network.named_modules() if module in tables]
 
 
-def _is_named(layer: str, name: str) -> bool:
-    """Return whether a layer's full name ends with `name`, which is how peft matches one."""
-    return f".{layer}".endswith(f".{name}")
-
-
-def _check_module_names(network: PreTrainedModel, names: list[str]) -> None:
-    """Refuse a name that matches no layer. peft is content if any name matches, and would pass over a misspelt one."""
-    adaptable = (torch.nn.Linear, torch.nn.Embedding, Conv1D)
-    layers = [name for name, module in network.named_modules() if isinstance(module, adaptable)]
-    for name in names:
-        if not any(_is_named(layer, name) for layer in layers):
-            known = ", ".join(sorted({layer.rpartition(".")[2] for layer in layers}))
-            raise InputError(f"lora_modules names {name!r}, and the model has no such layer. Choose from {known}.")
+def notices(network: Network, settings: Settings, *, had_adapter: bool) -> list[str]:
+    """Return what the user should know about a network that `prepare` gave: what is trained, and how it is saved."""
+    is_new_lora = settings.tuning == "lora" and not had_adapter
+    names_all_linear = lora_targets.ALL_LINEAR in _module_names(settings)
+    found = lora_targets.describe_unadapted(network) if is_new_lora and names_all_linear else []
+    origin = wrappers.origin_of(network)
+    if origin and settings.tuning == "full":
+        found.append(
+            f"Only the text model is trained and saved. It is a {type(network).__name__}, which reads no images."
+        )
+    elif origin:
+        found.append(
+            f"Only the text model is adapted. To use the adapter with peft, load its base as {origin.wrapper_class}."
+        )
+    return found
 
 
 def save(network: Network, folder: Path, start_adapter: Path | None, base: AdapterBase) -> None:
@@ -132,6 +152,10 @@ def save(network: Network, folder: Path, start_adapter: Path | None, base: Adapt
         config |= {"base_model_name_or_path": base["artifact"], "revision": None}
     if isinstance(config.get("target_modules"), list):
         config["target_modules"].sort()
+    if isinstance(config.get("target_parameters"), list):
+        config["target_parameters"].sort()
+    if origin := wrappers.origin_of(network):
+        adapter_names.rename_for_wrapper(folder / WEIGHTS_FILE, config, origin)
     config_path.write_text(json.dumps(config, indent=2, sort_keys=True))
 
 
@@ -142,5 +166,6 @@ def save_stop_tokens(network: Network, folder: Path) -> None:
 
 def _holds_whole_layers(adapter: Path) -> bool:
     with safe_open(adapter / WEIGHTS_FILE, "pt") as file:
-        names = file.keys()
-    return any("lora_" not in name and "trainable_tokens" not in name for name in names)
+        weight_names = file.keys()
+    text_names = (name for name in weight_names if not names.is_in_tower(name))
+    return any("lora_" not in name and "trainable_tokens" not in name for name in text_names)

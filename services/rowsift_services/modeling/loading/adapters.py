@@ -3,6 +3,7 @@
 An adapter that was trained with added tokens brings embeddings, a tokenizer and stop tokens of its own.
 """
 
+import copy
 import json
 import re
 from collections.abc import Mapping
@@ -14,9 +15,11 @@ from tokenizers import Tokenizer
 
 from rowsift.errors import InputError
 from rowsift_services.modeling import patterns
+from rowsift_services.modeling.loading import names
 
 if TYPE_CHECKING:
-    from peft import PeftModel
+    from peft import PeftConfig, PeftModel
+    from torch import nn
     from transformers import PreTrainedModel
 
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -30,30 +33,63 @@ _WRAPPER_KEY = re.compile(r"modules_to_save|original_module")
 
 
 def attach(network: "PreTrainedModel", adapter: Path, *, trainable: bool) -> "PeftModel":
-    """Return a network with an adapter applied. Every one of the adapter's weights must find its place."""
-    from peft import PeftConfig, get_peft_model
+    """Return a network with an adapter applied. Every weight must find its place, but those of a vision tower."""
+    from peft import PeftConfig
 
+    from rowsift_services.modeling.loading import adapter_names, wrappers
+
+    weight_names = list(_weight_shapes(adapter))
+    if weight_names and all(map(names.is_in_tower, weight_names)):
+        raise InputError("The adapter changes only how the model reads images or sound. Give its base model instead.")
     try:
         config = PeftConfig.from_pretrained(adapter)
         if config.is_prompt_learning:
             raise ValueError("it learns a prompt, and only adapters of weights are supported.")
-        patterns.check_adapter_patterns(vars(config), [name for name, _ in network.named_modules()])
+        saved_names = adapter_names.saved_names(network, weight_names)
+        patterns.check_adapter_patterns(vars(config), list(saved_names.values()))
+        if wrappers.origin_of(network) or names.decoder_name(weight_names) != "model":
+            adapter_names.retarget(config, network, saved_names)
         _resize_embeddings(network, adapter)
         _use_own_stop_tokens(network, adapter)
         config.inference_mode = not trainable
         config.base_model_name_or_path = None
-        adapted = get_peft_model(network, config)
-        report = adapted.load_adapter(str(adapter), "default", is_trainable=trainable, torch_device="cpu")
+        adapted = inject(network, config)
+        report = adapted.load_adapter(
+            str(adapter),
+            "default",
+            is_trainable=trainable,
+            torch_device="cpu",
+            key_mapping=adapter_names.KEY_MAPPING,
+            strict_adapter_check="ignore",
+        )
     except InputError:
         raise
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except (OSError, KeyError, ValueError, RuntimeError, SafetensorError) as error:
         cause = " ".join(str(error).split())[:300]
         raise InputError(f"The adapter does not fit its base model: {cause} Give its own with --base-model.") from error
-    unexpected = [key for key in report.unexpected_keys if not _WRAPPER_KEY.search(key)]
+    text_keys = (key for key in report.unexpected_keys if adapter_names.LEFT_OUT not in key)
+    unexpected = [key for key in text_keys if not _WRAPPER_KEY.search(key)]
     misfits = [*report.missing_keys, *unexpected]
     if misfits:
         raise InputError(f"The adapter does not fit its base model, at {misfits[0]}. Give its own with --base-model.")
     return adapted
+
+
+def inject(network: "PreTrainedModel", config: "PeftConfig") -> "PeftModel":
+    """Return a network with a new adapter, whose settings will choose the same layers when they are loaded again."""
+    from peft import get_peft_model
+
+    targets = copy.copy(config.target_modules)
+    adapted = get_peft_model(network, config)
+    if isinstance(targets, set) and expert_weights(network):
+        # peft shortens many full names to one such as "down_proj", which it would later take to mean the experts' too.
+        config.target_modules = targets
+    return adapted
+
+
+def expert_weights(network: "nn.Module") -> list[str]:
+    """Return the names of the parameters that each hold a matrix for every routed expert of a layer."""
+    return [name for name, parameter in network.named_parameters() if parameter.ndim == 3 and "experts" in name]
 
 
 def vocabulary_size(adapter: Path) -> int | None:
@@ -90,10 +126,16 @@ def _base_tokenizer(base: Path) -> Tokenizer | None:
 
 def _table_sizes(adapter: Path) -> dict[str, int]:
     """Return the number of tokens in each embedding and head that the adapter holds whole, by its layer's name."""
+    shapes = _weight_shapes(adapter)
+    matches = filter(None, map(_TABLE_KEY.search, shapes))
+    return {match[1]: shapes[match.string][0] for match in matches if not names.is_in_tower(match.string)}
+
+
+def _weight_shapes(adapter: Path) -> dict[str, list[int]]:
     try:
         with safe_open(adapter / WEIGHTS_FILE, "numpy") as file:
-            matches = filter(None, map(_TABLE_KEY.search, file.keys()))
-            return {match[1]: file.get_slice(match.string).get_shape()[0] for match in matches}
+            weight_names = file.keys()
+            return {name: file.get_slice(name).get_shape() for name in weight_names}
     except (OSError, SafetensorError) as error:
         raise InputError(f"The adapter's weights are damaged ({error}). Save or copy them again.") from None
 

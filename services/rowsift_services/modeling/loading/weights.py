@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from rowsift.errors import InputError
 from rowsift_services.modeling.devices import default_device
-from rowsift_services.modeling.loading import adapters, quantization
+from rowsift_services.modeling.loading import adapters, configs, quantization, wrappers
 from rowsift_services.modeling.settings import LoadSpec
 
 if TYPE_CHECKING:
@@ -20,10 +20,19 @@ Network: TypeAlias = "PreTrainedModel | PeftModel"
 
 
 def load_causal_lm(base: Path, adapter: Path | None, load_spec: LoadSpec, *, trainable: bool = False) -> Network:
-    """Load a causal language model, with its adapter if it has one. With `trainable`, the adapter can be trained."""
-    network, missing = _from_pretrained(AutoModelForCausalLM, "a causal language model", base, load_spec)
+    """Load a causal language model, with its adapter if it has one. With `trainable`, the adapter can be trained.
+
+    Of a multimodal wrapper, only the text model is kept.
+    """
+    auto_class = wrappers.auto_class(configs.read_config(base))
+    network, missing = _from_pretrained(auto_class, "a causal language model", base, load_spec)
+    is_wrapper = wrappers.is_wrapper(network.config)
+    if is_wrapper:
+        missing = sorted(wrappers.text_weight_names(network).intersection(missing))
     if missing:
         raise InputError(f"The model's files lack {len(missing)} weights, such as {missing[0]}. Give a whole model.")
+    if is_wrapper:
+        network = wrappers.text_model(network)
     if adapter:
         network = adapters.attach(network, adapter, trainable=trainable)
     return _move_to_device(network, load_spec)

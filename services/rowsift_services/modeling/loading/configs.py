@@ -1,0 +1,23 @@
+"""Reads a model's configuration from its folder."""
+
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, PreTrainedConfig
+
+from rowsift.errors import InputError
+
+
+def read_config(base: Path) -> PreTrainedConfig:
+    """Return a model's config. That of a multimodal wrapper holds its text model's, in `get_text_config()`."""
+    try:
+        return AutoConfig.from_pretrained(base, trust_remote_code=False)
+    except (OSError, ValueError, KeyError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"Cannot load the model's configuration: {cause} Give another model.") from error
+
+
+def saved_dtype(base: Path) -> torch.dtype | None:
+    """Return the precision in which a model's text weights were saved, if its config says."""
+    config = read_config(base)
+    return config.get_text_config().dtype or config.dtype
