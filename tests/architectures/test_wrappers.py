@@ -189,6 +189,14 @@ def test_an_adapter_with_one_stray_text_weight_is_refused(saved, tmp_path, new_n
         load_causal_lm(saved("gemma3"), tmp_path, FLOAT32)
 
 
+def test_on_the_meta_device_an_adapter_needs_only_its_settings(saved, tmp_path):
+    save_foreign_adapter(tmp_path, catalog.network("gemma3"), **FOREIGN_SETTINGS["expression"])
+    real = load_causal_lm(saved("gemma3"), tmp_path, FLOAT32)
+    (tmp_path / WEIGHTS_FILE).unlink()
+    on_meta = load_causal_lm(saved("gemma3"), tmp_path, LoadSpec("float32", device="meta"))
+    torch.testing.assert_close(on_meta.state_dict(), real.to("meta").state_dict())
+
+
 def test_an_adapter_of_the_vision_tower_alone_is_refused(saved, tmp_path):
     save_foreign_adapter(tmp_path, catalog.network("gemma3"), target_modules=["fc1"])
     with pytest.raises(InputError, match="only how the model reads images"):

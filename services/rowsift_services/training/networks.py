@@ -12,11 +12,11 @@ from transformers.pytorch_utils import Conv1D
 
 from rowsift.errors import InputError
 from rowsift.results import AdapterBase
+from rowsift_services.modeling import lora_targets
 from rowsift_services.modeling.loading import adapter_names, adapters, names, wrappers
 from rowsift_services.modeling.loading.adapters import GENERATION_FILE, WEIGHTS_FILE
 from rowsift_services.modeling.loading.weights import Network, load_causal_lm
 from rowsift_services.modeling.settings import LoadSpec
-from rowsift_services.training import lora_targets
 from rowsift_services.training.chat_tokens import ChatTokens, token_tables
 from rowsift_services.training.optimizer_state import trainable_parameters
 from rowsift_services.training.settings import Settings

@@ -4,7 +4,6 @@ Adapters are saved under the wrapper's names, which vLLM and other trainers use.
 """
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,11 +24,10 @@ KEY_MAPPING = {f"^{names.TOWER_PREFIX}": rf"{LEFT_OUT}\g<0>"} | {
 }
 
 
-def saved_names(network: nn.Module, weight_names: Sequence[str]) -> dict[str, str]:
+def saved_names(network: nn.Module, decoder_name: str) -> dict[str, str]:
     """Return, for each of a text model's modules and parameters, the name by which an adapter's settings know it."""
-    decoder = names.decoder_name(weight_names)
     own_names = [name for name, _ in (*network.named_modules(), *network.named_parameters()) if name]
-    return {name: re.sub(r"^model\b", decoder, name) for name in own_names}
+    return {name: re.sub(r"^model\b", decoder_name, name) for name in own_names}
 
 
 def retarget(config: "PeftConfig", network: nn.Module, saved: dict[str, str]) -> None:

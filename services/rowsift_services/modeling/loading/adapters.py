@@ -33,26 +33,23 @@ _WRAPPER_KEY = re.compile(r"modules_to_save|original_module")
 
 
 def attach(network: "PreTrainedModel", adapter: Path, *, trainable: bool) -> "PeftModel":
-    """Return a network with an adapter applied. Every weight must find its place, but those of a vision tower."""
-    from peft import PeftConfig
+    """Return a network with an adapter applied. Every weight must find its place, but those of a vision tower.
 
-    from rowsift_services.modeling.loading import adapter_names, wrappers
+    A network on the meta device needs only the adapter's settings.
+    """
+    from rowsift_services.modeling.loading import adapter_names
 
-    weight_names = list(_weight_shapes(adapter))
-    if weight_names and all(map(names.is_in_tower, weight_names)):
+    is_meta = network.device.type == "meta"
+    shapes = {} if is_meta and not (adapter / WEIGHTS_FILE).exists() else _weight_shapes(adapter)
+    if shapes and all(map(names.is_in_tower, shapes)):
         raise InputError("The adapter changes only how the model reads images or sound. Give its base model instead.")
     try:
-        config = PeftConfig.from_pretrained(adapter)
-        if config.is_prompt_learning:
-            raise ValueError("it learns a prompt, and only adapters of weights are supported.")
-        saved_names = adapter_names.saved_names(network, weight_names)
-        patterns.check_adapter_patterns(vars(config), list(saved_names.values()))
-        if wrappers.origin_of(network) or names.decoder_name(weight_names) != "model":
-            adapter_names.retarget(config, network, saved_names)
-        _resize_embeddings(network, adapter)
-        _use_own_stop_tokens(network, adapter)
+        config = _read_config(adapter, network, list(shapes))
         config.inference_mode = not trainable
-        config.base_model_name_or_path = None
+        _resize_embeddings(network, _table_sizes(shapes))
+        _use_own_stop_tokens(network, adapter)
+        if is_meta:
+            return _inject_on_meta(network, config)
         adapted = inject(network, config)
         report = adapted.load_adapter(
             str(adapter),
@@ -94,7 +91,7 @@ def expert_weights(network: "nn.Module") -> list[str]:
 
 def vocabulary_size(adapter: Path) -> int | None:
     """Return how many tokens an adapter's own embedding or head has, or None if it holds neither."""
-    return max(_table_sizes(adapter).values(), default=None)
+    return max(_table_sizes(_weight_shapes(adapter)).values(), default=None)
 
 
 def added_tokens(base: Path, adapter_vocabulary: Mapping[str, int]) -> frozenset[str]:
@@ -124,9 +121,38 @@ def _base_tokenizer(base: Path) -> Tokenizer | None:
     return Tokenizer.from_file(str(path)) if path.exists() else None
 
 
-def _table_sizes(adapter: Path) -> dict[str, int]:
+def _read_config(adapter: Path, network: "PreTrainedModel", weight_names: list[str]) -> "PeftConfig":
+    """Return an adapter's settings, in the network's names for its layers."""
+    from peft import PeftConfig
+
+    from rowsift_services.modeling.loading import adapter_names, wrappers
+
+    config = PeftConfig.from_pretrained(adapter)
+    if config.is_prompt_learning:
+        raise ValueError("it learns a prompt, and only adapters of weights are supported.")
+    config.base_model_name_or_path = None
+    origin = wrappers.origin_of(network)
+    # With no weights to go by, an adapter of a wrapper most likely has the wrapper's names.
+    decoder_name = origin.decoder_name if origin and not weight_names else names.decoder_name(weight_names)
+    saved_names = adapter_names.saved_names(network, decoder_name)
+    patterns.check_adapter_patterns(vars(config), list(saved_names.values()))
+    if origin or decoder_name != "model":
+        adapter_names.retarget(config, network, saved_names)
+    return config
+
+
+def _inject_on_meta(network: "PreTrainedModel", config: "PeftConfig") -> "PeftModel":
+    import torch
+
+    if hasattr(config, "init_lora_weights"):
+        # Other ways to start LoRA, such as PiSSA, read the base's weights.
+        config.init_lora_weights = True
+    with torch.device("meta"):
+        return inject(network, config)
+
+
+def _table_sizes(shapes: Mapping[str, list[int]]) -> dict[str, int]:
     """Return the number of tokens in each embedding and head that the adapter holds whole, by its layer's name."""
-    shapes = _weight_shapes(adapter)
     matches = filter(None, map(_TABLE_KEY.search, shapes))
     return {match[1]: shapes[match.string][0] for match in matches if not names.is_in_tower(match.string)}
 
@@ -140,9 +166,8 @@ def _weight_shapes(adapter: Path) -> dict[str, list[int]]:
         raise InputError(f"The adapter's weights are damaged ({error}). Save or copy them again.") from None
 
 
-def _resize_embeddings(network: "PreTrainedModel", adapter: Path) -> None:
+def _resize_embeddings(network: "PreTrainedModel", table_sizes: dict[str, int]) -> None:
     """Make room for the adapter's own tables. It must hold every table that grows, or new rows would be random."""
-    table_sizes = _table_sizes(adapter)
     base_size = len(network.get_input_embeddings().weight)
     adapter_size = max(table_sizes.values(), default=base_size)
     if adapter_size == base_size:

@@ -1,5 +1,6 @@
 """Loads a model's weights from its folder. Every model that Rowsift runs is opened here."""
 
+import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 # A causal language model, with or without an adapter. peft is slow to import, so it is loaded only for an adapter.
 Network: TypeAlias = "PreTrainedModel | PeftModel"
 
+# While transformers builds a model, it changes torch's default dtype and its initialisers for the whole process.
+_BUILDING = threading.Lock()
+
 
 def load_causal_lm(base: Path, adapter: Path | None, load_spec: LoadSpec, *, trainable: bool = False) -> Network:
     """Load a causal language model, with its adapter if it has one. With `trainable`, the adapter can be trained.
@@ -32,7 +36,8 @@ def load_causal_lm(base: Path, adapter: Path | None, load_spec: LoadSpec, *, tra
     if missing:
         raise InputError(f"The model's files lack {len(missing)} weights, such as {missing[0]}. Give a whole model.")
     if is_wrapper:
-        network = wrappers.text_model(network)
+        with _BUILDING:
+            network = wrappers.text_model(network)
     if adapter:
         network = adapters.attach(network, adapter, trainable=trainable)
     return _move_to_device(network, load_spec)
@@ -75,15 +80,16 @@ def _from_pretrained(
             base, trust_remote_code=False, return_unused_kwargs=True, **overrides
         )
         if load_spec.device == "meta":
-            with torch.device("meta"):
+            with _BUILDING, torch.device("meta"):
                 network = auto_class.from_config(config, dtype=dtype).eval()
             quantization.pack_on_meta(network, base, load_spec)
             return network, []
         options |= {"dtype": dtype, "use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
-        if is_quantized:
-            network, report = quantization.from_pretrained(auto_class, base, config, load_spec, **options)
-        else:
-            network, report = auto_class.from_pretrained(base, config=config, **options)
+        with _BUILDING:
+            if is_quantized:
+                network, report = quantization.from_pretrained(auto_class, base, config, load_spec, **options)
+            else:
+                network, report = auto_class.from_pretrained(base, config=config, **options)
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         cause = str(error).splitlines()[0]
         raise InputError(f"Cannot load the model as {description}: {cause} Give another.") from error
