@@ -69,8 +69,8 @@ def test_an_adapter_from_a_plain_trl_script(client, model, tmp_path, caplog):
         loss(client, tmp_path)
 
 
-def test_a_base_that_is_gone_or_quantised_is_replaced(client, cli, model, adapter, tmp_path):
-    small = edited(model, tmp_path / "4bit", "config.json", quantization_config={"quant_method": "bitsandbytes"})
+def test_a_base_that_is_gone_or_unreadable_is_replaced(client, cli, model, adapter, tmp_path):
+    small = edited(model, tmp_path / "4bit", "config.json", quantization_config={"quant_method": "gptq"})
     for number, (base, cause) in enumerate({"/gone/base": "neither a folder", str(small): "is quantised"}.items()):
         # Unsloth adds keys of its own.
         changes = {"base_model_name_or_path": base, "auto_mapping": {"unsloth_fixed": True}}

@@ -28,7 +28,8 @@ STEPS_FILE = "optimizer/steps.parquet"
 # The files of a model's folder that count: no pickles and no code.
 MODEL_FILES = re.compile(
     r"(adapter_)?model.*\.safetensors(\.index\.json)?|(adapter_|generation_|tokenizer_)?config\.json|tokenizer\..*"
-    r"|(vocab|added_tokens|special_tokens_map|chat_template|sage)\.json|(merges|vocab)\.txt|.*\.(jinja|model)"
+    r"|(vocab|added_tokens|special_tokens_map|chat_template|sage|base_quantization)\.json"
+    r"|(merges|vocab)\.txt|.*\.(jinja|model)"
 )
 PICKLED_WEIGHTS = re.compile(r"(adapter_model|pytorch_model(-\d+-of-\d+)?)\.bin")
 

@@ -34,6 +34,10 @@ class ModelSummary(TypedDict, total=False):
     """How many weights it has, if it was imported and is not an adapter."""
     config_only: bool
     """True if it was read without its weights, as `fit` reads it."""
+    saved_quantization: str
+    """The format of the weights in its files, or in its base's, if they are quantised: nf4, fp4, int8, mxfp4 or fp8."""
+    quantization: str
+    """For an adapter: the format that its base's weights were in while it was trained, if they were quantised."""
 
 
 class TrainedModelSummary(ModelSummary):
@@ -57,8 +61,6 @@ class TrainedModelSummary(ModelSummary):
     """The loss of the last step."""
     precision: str
     """The number format that it was trained in."""
-    quantization: NotRequired[str]
-    """The format that the model's frozen weights were compressed into, if they were."""
 
 
 class RegressorSummary(ModelSummary):

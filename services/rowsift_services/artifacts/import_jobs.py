@@ -1,7 +1,6 @@
 """The jobs that turn uploads and hub ids into artifacts."""
 
 import json
-import math
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -21,7 +20,9 @@ from rowsift_services.data.layouts import catalog
 from rowsift_services.data.readers import folders, splits, unpacking
 from rowsift_services.data.readers.files import Source
 from rowsift_services.data.scores import RankedFigure, read_own_column, read_scores
+from rowsift_services.fitting import quantization
 from rowsift_services.later_settings import OmitWhen
+from rowsift_services.modeling.loading.quantization_formats import count_weights, held_format, stored_format
 from rowsift_services.runtime.hub_errors import OutOfReachError
 from rowsift_services.runtime.jobs.handler import JobHandler, Spec
 from rowsift_services.runtime.store import models, sanitized_model
@@ -179,7 +180,7 @@ class ImportModel(JobHandler[ModelSpec]):
             name = self.spec.hub.repo
             commit = self.spec.hub.revision
             # This is known from one small file, before gigabytes are downloaded.
-            _check_unquantised(name, models.settings_file(name, commit))
+            _stored_format(name, models.settings_file(name, commit))
             folder = models.download(name, commit, with_weights=not self.spec.config_only)
             paths = {path.name: path for path in folder.iterdir()}
             summary["hub"] = {"repo": name, "commit": commit}
@@ -197,25 +198,40 @@ class ImportModel(JobHandler[ModelSpec]):
         else:
             raise InputError(f"{name} has no safetensors weights. Load it and save it again with save_pretrained.")
         if is_adapter:
-            summary["base"] = self._adapter_base(name, paths["adapter_config.json"])
+            summary["base"], saved_format = self._adapter_base(name, paths["adapter_config.json"])
+            if trained_on := self._format_trained_on(paths, saved_format):
+                summary["quantization"] = trained_on
         elif "config.json" not in paths:
             raise InputError(f"{name} has no config.json. Give the folder that save_pretrained wrote.")
         else:
-            _check_unquantised(name, paths["config.json"])
+            saved_format = _stored_format(name, paths["config.json"])
+            weight_count = _count_weights(weight_files)
             if not self.spec.config_only:
-                summary["parameters"] = _count_weights(weight_files)
+                summary["parameters"] = weight_count
+            if saved_format and (notice := quantization.dequantization_notice(saved_format, weight_count)):
+                self.job.add_notice(notice)
+        if saved_format:
+            summary["saved_quantization"] = saved_format
+            self.job.add_notice(quantization.saved_format_notice(saved_format))
         return self.publish("model", summary, {file.name: file.digest for file in self.spec.files})
 
-    def _adapter_base(self, name: str, config: Path) -> AdapterBase:
-        """Return the base model that the request gives, or else the one that the adapter names."""
+    def _adapter_base(self, name: str, config: Path) -> tuple[AdapterBase, str | None]:
+        """Return the base that the request gives, or else the one that the adapter names, and its quantisation."""
         if self.spec.base is None:
-            return {"hub": self._named_base(config)}
-        if self.input_artifact(self.spec.base, "model").summary.get("base"):
+            commit, saved_format = self._named_base(config)
+            return {"hub": commit}, saved_format
+        base = self.input_artifact(self.spec.base, "model")
+        if base.summary.get("base"):
             raise InputError(f"{name} is an adapter of an adapter. Merge the inner one into its base first.")
-        return {"artifact": self.spec.base}
+        return {"artifact": self.spec.base}, base.summary.get("saved_quantization")
 
-    def _named_base(self, config: Path) -> HubCommit:
-        """Return the hub model that an adapter's settings name, at its commit."""
+    def _format_trained_on(self, paths: Mapping[str, Path], saved_format: str | None) -> str | None:
+        """Return the quantisation under which an adapter was trained: what it records, or else its own base's."""
+        names_its_base = self.spec.base is None
+        return quantization.read_training(paths) or (held_format(saved_format, None) if names_its_base else None)
+
+    def _named_base(self, config: Path) -> tuple[HubCommit, str | None]:
+        """Return the hub model that an adapter's settings name, at its commit, and its quantisation."""
         try:
             values = json.loads(config.read_bytes())
             repo = values["base_model_name_or_path"] or ""
@@ -230,8 +246,8 @@ class ImportModel(JobHandler[ModelSpec]):
             raise NotFoundError(
                 f"The adapter's base model, {repo!r}, is neither a folder nor on the hub. Give it with --base-model."
             ) from None
-        _check_unquantised(f"The adapter's base model, {repo},", base_config)
-        return {"repo": repo, "commit": models.commit_of(base_config)}
+        saved_format = _stored_format(f"The adapter's base model, {repo},", base_config)
+        return {"repo": repo, "commit": models.commit_of(base_config)}, saved_format
 
 
 class RecipeSpec(Spec):
@@ -252,12 +268,9 @@ class ImportRecipe(JobHandler[RecipeSpec]):
         return self.publish("recipe", summary, files={})
 
 
-def _check_unquantised(name: str, config: Path) -> None:
-    if sanitized_model.read_settings("config.json", config).get("quantization_config"):
-        raise InputError(
-            f"{name} is quantised, and Rowsift needs whole weights. Give the model that it was made from; for an "
-            "adapter's base, with --base-model."
-        )
+def _stored_format(name: str, config: Path) -> str | None:
+    """Return how a model was quantised, if it was. Refuse one that cannot be read."""
+    return stored_format(sanitized_model.read_settings("config.json", config), name)
 
 
 def _check_shards(name: str, paths: Mapping[str, Path]) -> None:
@@ -274,12 +287,12 @@ def _check_shards(name: str, paths: Mapping[str, Path]) -> None:
 
 def _count_weights(files: Iterable[Path]) -> int | None:
     """Count weights by the files' headers. A damaged file gives None, and is named when the model is loaded."""
-    shapes = []
+    headers: dict[str, tuple[list[int], str]] = {}
     try:
         for path in files:
             with safe_open(path, "numpy") as file:
-                shapes += [tensor.get_shape() for tensor in map(file.get_slice, file.keys())]
+                tensors = {name: file.get_slice(name) for name in file.offset_keys()}
+                headers |= {name: (tensor.get_shape(), tensor.get_dtype()) for name, tensor in tensors.items()}
     except SafetensorError:
         return None
-    # Older checkpoints also hold each layer's causal mask, which has four axes.
-    return sum(math.prod(shape) for shape in shapes if len(shape) < 4)
+    return count_weights(headers)

@@ -10,6 +10,7 @@ from rowsift_services.data.tables import DatasetRow
 from rowsift_services.evaluation import harness
 from rowsift_services.evaluation.base_job import BaseEvaluateHandler, EvaluateSpec
 from rowsift_services.evaluation.items import ItemResult
+from rowsift_services.fitting import quantization
 from rowsift_services.fitting.job_memory import JobMemory
 from rowsift_services.modeling.memory.workloads import Inference
 from rowsift_services.modeling.settings import Encoding, LoadSpec
@@ -46,8 +47,9 @@ class EvaluateHandler(BaseEvaluateHandler):
 
     def complete_summary(self, summary: EvaluationSummary) -> None:
         summary["precision"] = self._precision
-        if self.spec.quantization:
-            summary["quantization"] = self.spec.quantization
+        model = self.input_artifact(self.spec.model or "", "model")
+        if in_use := quantization.format_in_use(model, self.spec.quantization):
+            summary["quantization"] = in_use
         if self._lm_eval_name:
             # lm-eval does not say what it has cut.
             summary.update({"cut": None, "cut_off": None})

@@ -16,7 +16,7 @@ from rowsift.errors import NotFoundError
 from rowsift.options import Precision
 from rowsift_services.data import tables
 from rowsift_services.data.tables import Dataset
-from rowsift_services.fitting import devices
+from rowsift_services.fitting import devices, quantization
 from rowsift_services.modeling.memory.plans import DeviceMemory, MemorySettings, WorkloadT
 from rowsift_services.modeling.memory.workloads import GradientScoring, Inference, Workload
 from rowsift_services.modeling.settings import Encoding
@@ -92,6 +92,7 @@ class JobMemory(Generic[WorkloadT]):
         """
         from rowsift_services.modeling.memory.planner import Planner, fastest_settings
 
+        handler.job.add_notice(*quantization.notices(self.model, self.workload.quantization))
         device = devices.for_running_job(self._cap)
         if not device.is_gpu and self._has_ample_room(device):
             # The rows are not measured, so if memory does run out, batches are halved whatever their length.

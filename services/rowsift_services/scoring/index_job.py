@@ -9,6 +9,7 @@ from pydantic import Field
 
 from rowsift.results import IndexSummary
 from rowsift_services.data import tables
+from rowsift_services.fitting import quantization
 from rowsift_services.runtime.jobs.handler import Stage
 from rowsift_services.runtime.jobs.progress import progress_counter
 from rowsift_services.runtime.workers.prefetch import ShardPrefetcher
@@ -63,8 +64,9 @@ class IndexHandler(GradientJobHandler[IndexSpec]):
         self.job.add_notice(*describe_unread(self._pool, reasons, omitted, "rows", "are not indexed"))
         skipped = sum(bool(reason) for reason in reasons)
         summary = IndexSummary(rows=len(reasons), skipped=skipped, bytes=total_bytes)
-        if self.spec.quantization:
-            summary["quantization"] = self.spec.quantization
+        model = self.input_artifact(self.spec.model, "model")
+        if in_use := quantization.format_in_use(model, self.spec.quantization):
+            summary["quantization"] = in_use
         return self.publish("index", summary)
 
     @cached_property

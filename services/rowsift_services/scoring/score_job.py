@@ -18,6 +18,7 @@ from rowsift.results import ScoresSummary
 from rowsift_services.data import tables
 from rowsift_services.data.dataset_job import DatasetJobHandler
 from rowsift_services.data.tables import Dataset, DatasetRow
+from rowsift_services.fitting import quantization
 from rowsift_services.fitting.job_memory import JobMemory
 from rowsift_services.later_settings import OmitWhen
 from rowsift_services.modeling import patterns
@@ -226,8 +227,9 @@ class ScoreHandler(DatasetJobHandler[ScoreSpec]):
             summary["groups"] = columns.groups
         if self._checkpoints:
             summary["precision"] = self._precision
-        if self.spec.quantization:
-            summary["quantization"] = self.spec.quantization
+            model = self.input_artifact(self.spec.model or "", "model")
+            if in_use := quantization.format_in_use(model, self.spec.quantization):
+                summary["quantization"] = in_use
         if totals.tokens:
             summary["cut"] = totals.omitted[tables.END]
             summary["tokens"] = totals.tokens

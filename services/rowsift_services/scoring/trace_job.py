@@ -14,6 +14,7 @@ from rowsift.errors import InputError
 from rowsift.results import TraceSummary
 from rowsift_services.data import tables
 from rowsift_services.data.tables import Dataset
+from rowsift_services.fitting import quantization
 from rowsift_services.runtime.jobs.handler import Stage
 from rowsift_services.runtime.jobs.progress import progress_counter
 from rowsift_services.runtime.store.ids import DatasetId, IndexId, ScoresId
@@ -81,8 +82,9 @@ class TraceHandler(GradientJobHandler[TraceSpec]):
         pq.write_table(pa.Table.from_pylist(lines, _TRACE_SCHEMA), self.scratch / _TRACE_FILE)
         shortlist = record["rescored"] if self.spec.index else None
         summary = TraceSummary(rows=len(traced), pool_rows=len(self._pool), shortlist=shortlist)
-        if self.spec.quantization:
-            summary["quantization"] = self.spec.quantization
+        model = self.input_artifact(self.spec.model, "model")
+        if in_use := quantization.format_in_use(model, self.spec.quantization):
+            summary["quantization"] = in_use
         return self.publish("trace", summary)
 
     def _read_answer(self) -> UsableRows:

@@ -5,13 +5,14 @@ import grpc
 from rowsift.errors import InputError
 from rowsift.v1 import training_pb2 as pb
 from rowsift.v1 import training_pb2_grpc
+from rowsift_services.fitting import quantization
 from rowsift_services.modeling.settings import ENCODER_VERSION
 from rowsift_services.runtime.server import diagnosis, rpc
 from rowsift_services.runtime.store import manifests
 from rowsift_services.runtime.workers.runner import Runner
 from rowsift_services.training.sage.train_variant_model_job import TrainVariantModel, VariantModelSpec
 from rowsift_services.training.train_job import Train, TrainSpec
-from rowsift_services.training.train_regressor_job import TrainRegressor
+from rowsift_services.training.train_regressor_job import RegressorSpec, TrainRegressor
 from rowsift_services.variants import catalog, verdicts
 from rowsift_services.variants.prompts import ModelCard
 
@@ -31,6 +32,8 @@ class TrainingService(training_pb2_grpc.TrainingServiceServicer):
 
     def Train(self, request: pb.TrainRequest, context: object) -> pb.TrainResponse:
         spec = rpc.parse(TrainSpec, request.spec, self._store)
+        if spec.settings.tuning == "full":
+            quantization.refuse_if_packed(manifests.load(self._store, spec.model), "--tuning full, unlike LoRA,")
         resolution = spec.memory(self._store, rpc.execution_settings(request)).resolve()
         spec.precision = resolution.precision
         if spec.resume:
@@ -40,15 +43,18 @@ class TrainingService(training_pb2_grpc.TrainingServiceServicer):
         return pb.TrainResponse(job=rpc.start_job(self._runner, Train, spec, _VERSIONS, request, resolution.notices))
 
     def TrainRegressor(self, request: pb.TrainRegressorRequest, context: object) -> pb.TrainRegressorResponse:
-        return pb.TrainRegressorResponse(
-            job=rpc.start_job_from_request(self._runner, TrainRegressor, _VERSIONS, request)
-        )
+        spec = rpc.parse(RegressorSpec, request.spec, self._store)
+        quantization.refuse_if_packed(manifests.load(self._store, spec.model), "Fitting a regressor")
+        return pb.TrainRegressorResponse(job=rpc.start_job(self._runner, TrainRegressor, spec, _VERSIONS, request))
 
     def TrainVariantModel(self, request: pb.TrainVariantModelRequest, context: object) -> pb.TrainVariantModelResponse:
         spec = rpc.parse(VariantModelSpec, request.spec, self._store)
         spec.check_server()
+        model = manifests.load(self._store, spec.model)
         # This refuses a model that was trained for the other role.
-        ModelCard.read(manifests.load(self._store, spec.model), spec.role)
+        ModelCard.read(model, spec.role)
+        # TRL merges the adapter into the base before each round of generation with vLLM.
+        quantization.refuse_if_packed(model, "sage train")
         if request.validate_only:
             return pb.TrainVariantModelResponse()
         if spec.stage != "grpo":

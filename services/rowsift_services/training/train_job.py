@@ -18,6 +18,7 @@ from rowsift.options import Precision, Quantization
 from rowsift.results import TrainedModelSummary
 from rowsift_services.data import tables
 from rowsift_services.data.rows import why_not_trained_on
+from rowsift_services.fitting import quantization
 from rowsift_services.fitting.job_memory import JobMemory
 from rowsift_services.later_settings import OmitWhen
 from rowsift_services.modeling.memory.workloads import Training
@@ -198,9 +199,8 @@ class Train(TrainingJobHandler[TrainSpec]):
             last_loss=trainer.history[-1].loss,
             precision=precision,
         )
-        if self.spec.quantization:
-            summary["quantization"] = self.spec.quantization
         if settings.tuning == "lora":
+            quantization.record_training(self._start_model, self.spec.quantization, summary, self.scratch)
             summary["base"] = models.base_reference(self._start_model)
         return self.store_model(summary)
 
@@ -258,7 +258,8 @@ class Train(TrainingJobHandler[TrainSpec]):
         earlier = self.input_artifact(self.spec.resume, "model")
         # Even a run in bfloat16 keeps the weights that it trains in float32.
         precision = "float64" if earlier.summary["precision"] == "float64" else "float32"
-        network = load_causal_lm(*models.local_folders(earlier), LoadSpec(precision, device="cpu"))
+        load_spec = LoadSpec(precision, device="cpu", quantization=self.spec.quantization)
+        network = load_causal_lm(*models.local_folders(earlier), load_spec)
         steps = pq.read_table(earlier.path(STEPS_FILE), columns=list(StepRecord._fields)).to_pylist()
         return {
             **weight_entries(dict(network.named_parameters())),

@@ -17,6 +17,7 @@ from rowsift.options import Precision, Quantization
 from rowsift.results import VariantsSummary
 from rowsift_services.data import tables
 from rowsift_services.data.dataset_job import DatasetJobHandler
+from rowsift_services.fitting import quantization
 from rowsift_services.later_settings import OmitWhen
 from rowsift_services.modeling.settings import LoadSpec
 from rowsift_services.plugins import Item, Plan
@@ -243,6 +244,9 @@ class AugmentHandler(DatasetJobHandler[AugmentSpec]):
         from rowsift_services.modeling.precision import native_precision
 
         generator = self.input_artifact(spec.generator, "model")
+        verifier = self.input_artifact(spec.verifier.model, "model")
+        self.job.add_notice(*quantization.notices(generator, spec.quantization))
+        self.job.add_notice(*quantization.notices(verifier, spec.verifier.quantization))
         precision = self.resolve_precision(spec.precision, lambda: native_precision(models.local_folders(generator)[0]))
         if spec.backend == "transformers":
             load_spec = LoadSpec(precision, quantization=spec.quantization)

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from rowsift_services.data import tables
 from rowsift_services.data.dataset_job import DatasetJobHandler
+from rowsift_services.fitting import quantization
 from rowsift_services.runtime.jobs.handler import Spec, Stage
 from rowsift_services.runtime.store.ids import DatasetId
 from rowsift_services.variantqual import judging, verdict_table
@@ -78,7 +79,9 @@ class VerifyHandler(DatasetJobHandler[VerifySpec]):
         no_original = [
             None if variant.is_original or variant.original else "it does not hold its original" for variant in variants
         ]
+        verifier = self.input_artifact(self.spec.verifier.model, "model")
         self.job.add_notice(
+            *quantization.notices(verifier, self.spec.verifier.quantization),
             *judging.describe_training_gaps(self.store, self.spec.verifier, _as_candidates(variants)),
             *tables.describe_skipped(places, no_verdict, "rows", "have no verdict"),
             *tables.describe_skipped(places, no_original, "rows", "are not checked against their type"),

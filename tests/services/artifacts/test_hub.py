@@ -9,7 +9,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 from rowsift.errors import InputError, NotFoundError
-from tests import support
+from tests import quantized, support
 from tests.hub import connected
 
 
@@ -95,6 +95,37 @@ def test_a_cached_adapter_outlives_its_access_to_the_hub(hub, adapter):
     first = client._start_run().read_model("team/adapter")
     repos["gated"] = ["team/adapter"]
     assert client._start_run().read_model("team/adapter").id == first.id
+
+
+def test_an_adapter_takes_the_4_bit_base_that_it_names(hub, model, adapter, tmp_path):
+    repos, client = hub
+    base = quantized.save_with_bitsandbytes(tmp_path / "base", model)
+    repos["team/tiny-4bit"] = {path.name: path.read_bytes() for path in base.iterdir()}
+    files = {path.name: path.read_bytes() for path in adapter.iterdir()}
+    config = json.loads(files["adapter_config.json"]) | {"base_model_name_or_path": "team/tiny-4bit"}
+    repos["team/qlora"] = files | {"adapter_config.json": json.dumps(config).encode()}
+    rows = support.pairs(4)
+    result = client.eval(rows, "team/qlora", mode="loss")
+    plain = support.load_plainly(quantized.save_rounded(tmp_path / "rounded", model), adapter)
+    assert result.summary["metrics"]["loss"] == pytest.approx(support.token_loss(plain, rows).item(), rel=1e-5)
+    assert result.summary["quantization"] == "nf4"
+    assert not any("adapter" in notice for notice in result.notices)
+
+
+@pytest.mark.parametrize(
+    ("settings", "how"),
+    [
+        ({"quantization_config": {"quant_method": "gptq"}}, "with gptq"),
+        ({"text_config": {"quantization_config": {"quant_method": "compressed-tensors"}}}, "with compressed-tensors"),
+        # As MLX saves a model.
+        ({"quantization": {"group_size": 64, "bits": 4}}, "in a format that it does not name"),
+    ],
+)
+def test_other_quantised_formats_are_refused_from_their_config_alone(hub, settings, how):
+    repos, client = hub
+    repos["team/other"] = {"config.json": json.dumps(settings).encode()}
+    with pytest.raises(InputError, match=f"team/other is quantised {how}, .* Give the model that it was made from"):
+        client._start_run().read_model("team/other")
 
 
 def test_a_hub_that_cannot_be_reached_is_named_as_the_cause(monkeypatch):

@@ -99,9 +99,11 @@ def test_a_module_takes_it_packed_to_another_device_or_dtype():
 def test_a_change_is_refused_rather_than_lost():
     weight, plain = weight_and_copy(24, 16)
     parameter = nn.Parameter(weight, requires_grad=False)
+    parameter.grad = plain
     for change in (
         lambda: parameter.data.add_(1),
         lambda: parameter[2].copy_(plain[0]),
+        lambda: torch.optim.AdamW([parameter], fused=True).step(),
         lambda: setattr(parameter, "data", plain),
     ):
         with pytest.raises(InputError, match="Quantised weights cannot be changed"):

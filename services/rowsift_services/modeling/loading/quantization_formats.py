@@ -1,13 +1,19 @@
 """Recognises how a checkpoint's weights were quantised. This module loads without torch."""
 
 import json
-from collections.abc import Mapping
+import math
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rowsift.errors import InputError
 
 # The formats of bitsandbytes, which stay packed in memory. "mxfp4" and "fp8" are dequantised as they are loaded.
 PACKED_FORMATS = ("nf4", "fp4", "int8")
+# The tensors that a quantised checkpoint keeps beside its weights.
+_SCALES = re.compile(r".*(\.(weight\..+|SCB|weight_format|(weight|input|activation)_scale)|_proj_scales|_scale_inv)")
+# How many 4-bit weights one entry holds, by safetensors' name for the dtype that bitsandbytes has saved them as.
+_WEIGHTS_PER_ENTRY = {"U8": 2, "I8": 2, "F16": 4, "BF16": 4, "F32": 8}
 
 
 def saved_config(base: Path) -> dict[str, object]:
@@ -54,3 +60,15 @@ def stored_format(config: Mapping[str, object], name: str = "The model") -> str 
 def held_format(stored: str | None, requested: str | None) -> str | None:
     """Return the format in which a checkpoint's weights are held in memory, or None if they are not quantised there."""
     return requested or (stored if stored in PACKED_FORMATS else None)
+
+
+def count_weights(headers: Mapping[str, tuple[Sequence[int], str]]) -> int:
+    """Count a checkpoint's weights, packed or not, from the shape and the dtype of each tensor in its files."""
+    count = 0
+    for name, (shape, dtype) in headers.items():
+        if f"{name}.absmax" in headers or name.endswith("_proj_blocks"):
+            count += math.prod(shape) * _WEIGHTS_PER_ENTRY.get(dtype, 1)
+        # Older checkpoints also hold each layer's causal mask, which has four axes.
+        elif len(shape) < 4 and not _SCALES.fullmatch(name):
+            count += math.prod(shape)
+    return count

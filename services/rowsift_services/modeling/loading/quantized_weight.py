@@ -125,8 +125,10 @@ class QuantizedWeight(Tensor):
                 return first._viewed_as(operation(first._geometry(), *args[1:], **kwargs))
             if operation is aten._to_copy.default and (moved := first._moved(kwargs)) is not None:
                 return moved
-            if writes_to_first_argument(operation):
-                _refuse_change()
+        # An optimiser gives its operators a list of weights.
+        changed = first if isinstance(first, list) else [first]
+        if writes_to_first_argument(operation) and any(isinstance(tensor, QuantizedWeight) for tensor in changed):
+            _refuse_change()
         # transformers joins a checkpoint's separate experts into one parameter as it loads them.
         if operation in (aten.cat.default, aten.stack.default):
             assert isinstance(first, list)
