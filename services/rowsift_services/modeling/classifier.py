@@ -18,6 +18,8 @@ class SequenceClassifier:
         self.default_batch_tokens = batching.default_tokens(network.device)
         # The most tokens in a batch. A job may set it.
         self.batch_tokens = self.default_batch_tokens
+        # Whether training keeps only each block's input, and runs the block again when it goes back.
+        self.checkpointing = False
         matmul.accelerate(network)
 
     @classmethod

@@ -23,10 +23,24 @@ from rowsift_services.training.settings import Settings
 
 
 def prepare(
-    base: Path, adapter: Path | None, settings: Settings, load_spec: LoadSpec, chat_tokens: ChatTokens | None = None
+    base: Path,
+    adapter: Path | None,
+    settings: Settings,
+    load_spec: LoadSpec,
+    chat_tokens: ChatTokens | None = None,
+    *,
+    for_sharding: bool = False,
 ) -> Network:
-    """Return the network to train. With `chat_tokens`, those that the model never learned are trained too."""
+    """Return the network to train. With `chat_tokens`, those that the model never learned are trained too.
+
+    With `for_sharding`, weights that are stored in bfloat16 may be left so, for `ShardedNetwork` to widen.
+    """
     if settings.tuning == "full":
+        # Such weights are mapped from their files, so the processes share them. Widened, each would have a whole copy.
+        can_widen_later = for_sharding and not adapter and _is_stored_in_bfloat16(base)
+        if load_spec.precision == "bfloat16" and not can_widen_later:
+            # A small step vanishes in bfloat16's eight bits, so only the arithmetic may use it.
+            load_spec = replace(load_spec, precision="float32")
         return _prepare_full_tuning(base, adapter, load_spec, chat_tokens)
     network = load_causal_lm(base, adapter, load_spec, trainable=True)
     if not adapter:
@@ -36,12 +50,19 @@ def prepare(
     return network
 
 
+def _is_stored_in_bfloat16(base: Path) -> bool:
+    """Return whether every weight in a model's files is in bfloat16, whatever its config says."""
+    types = set()
+    for path in base.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            weight_names = file.keys()
+            types |= {file.get_slice(name).get_dtype() for name in weight_names}
+    return types == {"BF16"}
+
+
 def _prepare_full_tuning(
     base: Path, adapter: Path | None, load_spec: LoadSpec, chat_tokens: ChatTokens | None
 ) -> PreTrainedModel:
-    if load_spec.precision == "bfloat16":
-        # A small step vanishes in bfloat16's eight bits, so only the arithmetic may use it.
-        load_spec = replace(load_spec, precision="float32")
     network = load_causal_lm(base, adapter, load_spec)
     origin = wrappers.origin_of(network)
     if origin and not origin.stands_alone:
