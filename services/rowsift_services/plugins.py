@@ -14,7 +14,7 @@ rows at a time, and the last returns the scores. This one scores a row by its gr
             return shard.gradient_sums(shard.weights, unit=True)
 
         def score(self, shard):
-            return shard.gradient_dots(shard.results["References"], unit=True)
+            return shard.gradient_dots(shard.device_results("References"), unit=True)
 
 Rowsift loads the model, encodes and batches the rows, divides the shards between workers, and resumes a killed job.
 
@@ -23,6 +23,7 @@ against. A row's *targets* are the tokens that its loss is over, such as the rep
 brackets, as in [rows, width].
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
@@ -49,12 +50,16 @@ __all__ = [
     "Pass",
     "Plan",
     "RowGradients",
+    "Shapes",
     "Shard",
     "VariantType",
+    "gradient_bytes",
 ]
 
 # NumPy arrays of any type, by name. They are what one pass hands to the next.
 Arrays = Mapping[str, NDArray[Any]]
+# The shape of each parameter that `--parameters` has chosen, by its name.
+Shapes = Mapping[str, Sequence[int]]
 # Every value of `--aggregate`. A method supports them all if it returns a column for each line of `Shard.weights`.
 AGGREGATES = ("mean", "max", "pooled", "group", "matrix")
 
@@ -157,6 +162,12 @@ class Shard(Protocol):
 
     # The model, for a method that has `needs_model`.
 
+    def device_results(self, name: str) -> Mapping[str, "Tensor"]:
+        """Return what an earlier pass returned, as tensors on the model's device.
+
+        They stay there from one shard to the next, which saves copying gradients to a GPU again. Do not change them.
+        """
+
     @property
     def model(self) -> "PreTrainedModel | PeftModel":
         """The model, frozen and with dropout off. Later jobs share it, so leave it as it was."""
@@ -207,7 +218,7 @@ class Shard(Protocol):
         With `unit`, each row's gradient is first scaled to length 1, over all the parameters together.
         """
 
-    def gradient_dots(self, directions: Arrays, *, unit: bool = False) -> NDArray[np.float64]:
+    def gradient_dots(self, directions: Arrays | Mapping[str, "Tensor"], *, unit: bool = False) -> NDArray[np.float64]:
         """Return [rows, directions]: each row's gradient dotted with directions laid out like `gradient_sums`' result.
 
         With `unit`, each row's gradient is first scaled to length 1. The directions are used as they are.
@@ -256,7 +267,18 @@ class Shard(Protocol):
 
 
 def _add(first: Arrays, second: Arrays) -> Arrays:
-    return {name: first[name] + second[name] for name in first}
+    """Add up the arrays of each name. They may be as large as the model, so the first is reused where it can be."""
+    sums = {}
+    for name, total in first.items():
+        addend = second[name]
+        can_reuse = total.flags.writeable and (total.shape, total.dtype) == (addend.shape, addend.dtype)
+        sums[name] = np.add(total, addend, out=total if can_reuse else None)
+    return sums
+
+
+def gradient_bytes(shapes: Shapes) -> int:
+    """Return the size of one gradient of some parameters, in float32."""
+    return 4 * sum(math.prod(shape) for shape in shapes.values())
 
 
 @dataclass(frozen=True)
@@ -334,6 +356,14 @@ class Method:
         `rates` has the mean learning rate that led to each, or None where that is not known.
         """
         return [1 / len(rates)] * len(rates)
+
+    def held_bytes(self, shapes: Shapes, columns: int) -> int:
+        """Return the most bytes that it keeps on the device, beside the model and a batch, to score so many columns.
+
+        Rowsift plans a job's memory with this. By default it is a gradient for each column, if the method has
+        `needs_gradients` and `in_blocks`.
+        """
+        return columns * gradient_bytes(shapes) if self.needs_gradients and self.in_blocks else 0
 
     def depends_on(self) -> str:
         """Return anything outside the request that the scores depend on, such as the digest of a file that is read.

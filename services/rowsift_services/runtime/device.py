@@ -35,6 +35,8 @@ _pool: DevicePool | None = None
 _pool_lock = threading.Lock()
 # It holds at most one model, under the key that says which.
 _warm_models: dict[Hashable, object] = {}
+# What the job that ran last keeps on the device between its shards.
+_job_cache: dict[Hashable, object] = {}
 # The cap that is in force, in bytes.
 _memory_cap: int | None = None
 
@@ -82,8 +84,17 @@ def warm_model(key: Hashable, load: Callable[[], Model]) -> Model:
         return cast(Model, _warm_models[key])
 
 
+def switch_cache(cache: dict[Hashable, object]) -> None:
+    """Empty the last job's cache of tensors, unless it is this one. The caller holds the device."""
+    global _job_cache
+    if cache is not _job_cache:
+        _job_cache.clear()
+        _job_cache = cache
+
+
 def unload_model() -> None:
-    """Drop the loaded model, if there is one. The caller holds the device."""
+    """Drop the loaded model, if there is one, and what a job keeps beside it. The caller holds the device."""
+    _job_cache.clear()
     had_model = bool(_warm_models)
     _warm_models.clear()
     # Collecting takes 0.2 seconds. With no model, it is worth that only on a GPU, which a failed load may fill.

@@ -66,7 +66,17 @@ class StoredCheckpoint:
 
         if MOMENTS_FILE not in self._artifact.files:
             return {}
-        return safetensors.torch.load_file(self._artifact.path(MOMENTS_FILE), str(default_device()))
+        state = safetensors.torch.load_file(self._artifact.path(MOMENTS_FILE), str(default_device()))
+        # To read a count of steps from a GPU would make the host wait for it.
+        return {name: values.cpu() if name.startswith("step/") else values for name, values in state.items()}
+
+    def scored_shapes(self, selector: str) -> dict[str, tuple[int, ...]]:
+        """Return the shapes of the parameters that a value of `--parameters` chooses, without loading any weight."""
+        from rowsift_services.modeling.gradients.selection import select_parameters
+        from rowsift_services.modeling.loading.weights import load_causal_lm
+
+        network = load_causal_lm(*models.local_folders(self._artifact), LoadSpec("bfloat16", device="meta"))
+        return {name: tuple(parameter.shape) for name, parameter in select_parameters(network, selector).items()}
 
     def learning_rates(self) -> list[float]:
         """Return the learning rate of every step that led to the model, or nothing if it was trained elsewhere."""

@@ -1,9 +1,9 @@
 """What a method's passes can use besides a shard's own rows: the references, the model and earlier results."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from rowsift_services.modeling.classifier import SequenceClassifier
     from rowsift_services.modeling.encoding.encoder import Encoder
     from rowsift_services.modeling.model import LanguageModel
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -50,6 +52,8 @@ class ScoringContext:
     results: Mapping[str, Arrays] = field(default_factory=dict)
     # Whether a long row loses its end. Otherwise it is read in windows.
     cuts_rows: bool = False
+    # What has been put on the device. Its owner may empty it between two shards.
+    device_cache: dict[Hashable, object] = field(default_factory=dict)
 
     @cached_property
     def passes(self) -> list[Pass]:
@@ -67,6 +71,12 @@ class ScoringContext:
         is_in_column = np.array([np.isin(positions, column) for column in columns])
         weights = is_in_column * self.usable_references.weights
         return weights / np.maximum(1, weights.sum(1, keepdims=True))
+
+    def cached_on_device(self, key: Hashable, load: Callable[[], T]) -> T:
+        """Return something that is on the device, loading it unless an earlier shard has left it there."""
+        if key not in self.device_cache:
+            self.device_cache[key] = load()
+        return cast(T, self.device_cache[key])
 
     def read(self, entries: Sequence[DatasetRow]) -> UsableRows:
         """Prepare some rows of the pool or of the references for the method."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import safetensors.numpy
@@ -40,13 +41,13 @@ class IndexHandler(GradientJobHandler[IndexSpec]):
     def stages(self) -> list[Stage]:
         return [Stage("Indexing", [len(shard) for shard in self._shards])]
 
-    def run_shard(self, stage: int, shard: int) -> bytes:
+    def run_shard(self, stage: int, shard: int) -> Path:
         """Sketch the rows of one shard."""
         rows = self._prefetcher.take(shard)
         advance = progress_counter(len(rows.windows), self.report_progress)
         sketches = sketch_index.sketch_rows(self._sketcher, self._load_gradients(), rows, advance)
         part = sketch_index.make_part(rows, sketches)
-        return ShardOutput(part, rows.skipped, rows.omitted).to_record()
+        return ShardOutput(part, rows.skipped, rows.omitted).write_record(self.scratch)
 
     def finish(self) -> str:
         """Publish the shards' sketches, and tell the user about the rows that have none."""

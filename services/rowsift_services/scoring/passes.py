@@ -7,14 +7,15 @@ scores.
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 
 from rowsift.errors import InputError
 from rowsift_services.data.tables import DatasetRow
 from rowsift_services.plugins import Arrays, Pass
+from rowsift_services.scoring import array_files
 from rowsift_services.scoring.context import ScoringContext
 from rowsift_services.scoring.plugin_shard import PluginShard
 from rowsift_services.scoring.rows import UsableRows, sample_indices
@@ -38,15 +39,17 @@ class ShardOutput:
     omitted: Mapping[str, int] = field(default_factory=dict)
     tokens: int = 0
 
-    def to_record(self) -> bytes:
-        """Return the bytes that the store keeps for the shard."""
+    def write_record(self, folder: Path) -> Path:
+        """Write the record that the store keeps for the shard into a folder, and return its file."""
         metadata = json.dumps({"skipped": self.skipped, "omitted": self.omitted, "tokens": self.tokens}).encode()
-        return safetensors.numpy.save({**self.arrays, _METADATA: np.frombuffer(metadata, np.uint8)})
+        path = folder / "record"
+        array_files.write({**self.arrays, _METADATA: np.frombuffer(metadata, np.uint8)}, path)
+        return path
 
     @classmethod
-    def from_record(cls, record: bytes) -> "ShardOutput":
-        """Read what `to_record` returned."""
-        arrays = safetensors.numpy.load(record)
+    def from_record(cls, record: bytes | memoryview) -> "ShardOutput":
+        """Read what `write_record` wrote. The arrays share the record's memory, which may be a mapped file."""
+        arrays = dict(array_files.view(record))
         metadata = json.loads(arrays.pop(_METADATA).tobytes())
         return cls(arrays, **metadata)
 
@@ -107,7 +110,10 @@ def score_in_memory(context: ScoringContext, pool: Sequence[DatasetRow]) -> NDAr
             entries = [entries[index] for index in sample_indices(len(entries), method_pass.sample)]
         output = run_pass(context, pass_index, context.read(entries))
         results[method_pass.name] = reduce_pass(method_pass, [output])
-    return run_pass(context, len(early_passes), context.read(pool)).arrays[SCORES]
+        context.device_cache.clear()
+    scores = run_pass(context, len(early_passes), context.read(pool)).arrays[SCORES]
+    context.device_cache.clear()
+    return scores
 
 
 def _row_scores(window_scores: object, rows: UsableRows, column_count: int) -> NDArray[np.float64]:

@@ -62,6 +62,16 @@ class PluginShard:
         window_numbers = np.array([window.number for window in self._rows.windows], dtype=np.intp)
         return self._context.weights[:, first_windows + window_numbers]
 
+    def device_results(self, name: str) -> "Mapping[str, Tensor]":
+        import torch
+
+        device = self.model.device
+
+        def copy_to_device() -> "Mapping[str, Tensor]":
+            return {key: torch.as_tensor(array, device=device) for key, array in self.results[name].items()}
+
+        return self._context.cached_on_device(("results", name), copy_to_device)
+
     @property
     def model(self) -> "PreTrainedModel":
         return self._model.network
@@ -99,7 +109,7 @@ class PluginShard:
         sums = self._gradients.weighted_sums(self._encoded, weights, unit=unit, advance=self.advance)
         return {name: tensor.cpu().numpy() for name, tensor in sums.items()}
 
-    def gradient_dots(self, directions: Arrays, *, unit: bool = False) -> NDArray[np.float64]:
+    def gradient_dots(self, directions: "Arrays | Mapping[str, Tensor]", *, unit: bool = False) -> NDArray[np.float64]:
         return self._gradients.dots(self._encoded, directions, unit=unit, advance=self.advance)
 
     def visit_gradients(self, visit: Callable[[RowGradients], None], states: "StatesCallback | None" = None) -> None:
@@ -113,7 +123,7 @@ class PluginShard:
 
     def moments(self, name: str) -> "tuple[Tensor, Tensor, int] | None":
         """Return Adam's state for a parameter. It is an error if the model has a state, but none that fits."""
-        state = self._context.get_moments()
+        state = self._context.cached_on_device("moments", self._context.get_moments)
         if not state:
             return None
         first_moment = state.get(f"exp_avg/{name}")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field, JsonValue
@@ -24,7 +25,7 @@ from rowsift_services.later_settings import OmitWhen
 from rowsift_services.modeling import patterns
 from rowsift_services.modeling.memory.workloads import Workload
 from rowsift_services.modeling.settings import Encoding, LoadSpec
-from rowsift_services.plugins import Arrays, Method
+from rowsift_services.plugins import Arrays, Method, gradient_bytes
 from rowsift_services.runtime.jobs.handler import Spec, Stage
 from rowsift_services.runtime.jobs.progress import progress_counter
 from rowsift_services.runtime.store.ids import DatasetId, ModelId
@@ -38,12 +39,15 @@ from rowsift_services.scoring.passes import ShardOutput, reduce_pass, run_pass
 from rowsift_services.scoring.precision import choose_precision, computing_in, weight_precision
 from rowsift_services.scoring.references import ReferenceSet
 from rowsift_services.scoring.rows import UsableRows, describe_unread
-from rowsift_services.scoring.stage_plan import ScoringStage, StagePlan
+from rowsift_services.scoring.stage_plan import EARLY_SHARD_ROWS, MAX_REFERENCE_SHARDS, ScoringStage, StagePlan
 
 if TYPE_CHECKING:
     from rowsift_services.modeling.classifier import SequenceClassifier
     from rowsift_services.modeling.encoding.encoder import Encoder
     from rowsift_services.modeling.model import LanguageModel
+
+# Each shard of the references stores a gradient for every column. There are only as many shards as fit in this.
+_REFERENCE_RECORDS_BYTES = 16 * 10**9
 
 
 class ScoreSpec(Spec):
@@ -122,18 +126,22 @@ class ScoreHandler(DatasetJobHandler[ScoreSpec]):
 
     # Running a shard
 
-    def run_shard(self, stage: int, shard: int) -> bytes:
+    def run_shard(self, stage: int, shard: int) -> Path:
         """Run the stage's pass on one shard's rows."""
         scoring_stage = self._plan.stages[stage]
         if self._open_stage is None or self._open_stage.index != stage:
             # The last stage's results may be as large as the model, so they are freed first.
             self._open_stage = None
-            self._open_stage = _OpenStage(stage, self._make_context(scoring_stage), self._prefetch(scoring_stage))
+            self.device_cache.clear()
+            context = self._make_context(scoring_stage)
+            context.device_cache = self.device_cache
+            self._open_stage = _OpenStage(stage, context, self._prefetch(scoring_stage))
         rows = self._open_stage.prefetcher.take(shard)
         # A method may go over its rows more than once, and so report more of them than there are.
         advance = progress_counter(max(1, len(rows.windows)), lambda done: self.report_progress(min(1, done)))
         with computing_in(self._precision) if self._checkpoints else nullcontext():
-            return run_pass(self._open_stage.context, scoring_stage.pass_index, rows, advance).to_record()
+            output = run_pass(self._open_stage.context, scoring_stage.pass_index, rows, advance)
+        return output.write_record(self.scratch)
 
     def _make_context(self, stage: ScoringStage, precision: str | None = None) -> ScoringContext:
         """Return what a stage's shards share. The model runs in `precision` if that is given, or else in the job's."""
@@ -155,7 +163,7 @@ class ScoreHandler(DatasetJobHandler[ScoreSpec]):
             checkpoint = self._checkpoints[stage.checkpoint]
             context.get_model = partial(self._load_model, checkpoint, precision)
             context.get_tokenizer = lambda: checkpoint.vocabulary.tokenizer
-            context.get_moments = cache(checkpoint.load_moments)
+            context.get_moments = checkpoint.load_moments
         return context
 
     def _prefetch(self, stage: ScoringStage) -> ShardPrefetcher[UsableRows]:
@@ -182,7 +190,7 @@ class ScoreHandler(DatasetJobHandler[ScoreSpec]):
         return checkpoint.load_language_model(load_spec)
 
     def _stored_outputs(self, stage_index: int) -> Iterator[ShardOutput]:
-        return map(ShardOutput.from_record, self.shard_records(stage_index))
+        return map(ShardOutput.from_record, self.mapped_shard_records(stage_index))
 
     # Publishing the scores
 
@@ -249,12 +257,33 @@ class ScoreHandler(DatasetJobHandler[ScoreSpec]):
 
     @cached_property
     def _plan(self) -> StagePlan:
-        return StagePlan(
+        block_references = self._references.positions_by_block(self._block_size)
+        plan = StagePlan(
             passes=checked_passes(self._method),
             checkpoint_count=max(1, len(self._checkpoints)),
             pool=self._pool,
-            block_references=self._references.positions_by_block(self._block_size),
+            block_references=block_references,
+            max_reference_shards=self._max_reference_shards(block_references),
         )
+        if len(block_references) > 1 and not self.spec.block:
+            self.job.add_notice(
+                f"Memory has room for {self._block_size:,} of the {len(self._references.usable_columns):,} columns of "
+                f"scores at a time, so the job makes {plan.count_passes_over_pool():,} passes over the pool. "
+                "--aggregate mean, or fewer --parameters, would need fewer."
+            )
+        return plan
+
+    def _max_reference_shards(self, block_references: Sequence[Sequence[int]]) -> int:
+        """Return into how many shards a block's references may be divided, which is few if their records are large."""
+        selector = self.spec.parameters
+        if not (selector and self._method.in_blocks) or max(map(len, block_references)) <= EARLY_SHARD_ROWS:
+            return MAX_REFERENCE_SHARDS
+
+        def choose() -> int:
+            record_bytes = gradient_bytes(self._checkpoints[-1].scored_shapes(selector)) * self._block_size
+            return max(1, min(MAX_REFERENCE_SHARDS, _REFERENCE_RECORDS_BYTES // record_bytes))
+
+        return self.decide_layout_once("reference-shards", choose)
 
     @cached_property
     def _pool(self) -> Dataset:
@@ -276,7 +305,7 @@ class ScoreHandler(DatasetJobHandler[ScoreSpec]):
             return column_count
         if self.spec.block:
             return self.spec.block
-        return self.decide_once("block", self._columns_that_fit)
+        return self.decide_layout_once("block", self._columns_that_fit)
 
     def _columns_that_fit(self) -> int:
         return self._job_memory(block=None).block()

@@ -19,8 +19,8 @@ from rowsift_services.plugins import Pass
 from rowsift_services.scoring.rows import sample_indices
 
 # A shard of an early pass may store arrays as large as the model, so those passes have few, large shards.
-_EARLY_SHARD_ROWS = 256
-_MAX_REFERENCE_SHARDS = 24
+EARLY_SHARD_ROWS = 256
+MAX_REFERENCE_SHARDS = 24
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class StagePlan:
     pool: Dataset
     # The positions of the references in each block. A method that has no references has one empty block.
     block_references: Sequence[Sequence[int]]
+    # The most shards into which a block's references are divided.
+    max_reference_shards: int = MAX_REFERENCE_SHARDS
 
     @cached_property
     def stages(self) -> list[ScoringStage]:
@@ -52,6 +54,11 @@ class StagePlan:
                 if block == 0 or not method_pass.shared:
                     stages.append(ScoringStage(checkpoint, block, pass_index))
         return stages
+
+    def count_passes_over_pool(self) -> int:
+        """Return how many times the job reads the whole pool."""
+        passes = (self.passes[stage.pass_index] for stage in self.stages)
+        return sum(method_pass.over == "pool" and not method_pass.sample for method_pass in passes)
 
     def label(self, stage: ScoringStage) -> str:
         """Return the name under which a stage's progress is shown."""
@@ -73,11 +80,11 @@ class StagePlan:
                 raise InputError(
                     "The method has a pass over the references, but its needs_references is False. Mend it."
                 )
-            shard_rows = max(_EARLY_SHARD_ROWS, math.ceil(len(positions) / _MAX_REFERENCE_SHARDS))
+            shard_rows = max(EARLY_SHARD_ROWS, math.ceil(len(positions) / self.max_reference_shards))
             return [positions] if method_pass.whole else _split(positions, shard_rows)
         if method_pass.sample:
             sample = sample_indices(len(self.pool), method_pass.sample)
-            return [sample] if method_pass.whole else _split(sample, _EARLY_SHARD_ROWS)
+            return [sample] if method_pass.whole else _split(sample, EARLY_SHARD_ROWS)
         if method_pass.whole:
             return [range(len(self.pool))]
         return self._last_pass_shards if self._is_last_pass(stage) else self._early_pass_shards
@@ -104,7 +111,7 @@ class StagePlan:
 
     @cached_property
     def _early_pass_shards(self) -> list[range]:
-        return self.pool.shards(min_rows=_EARLY_SHARD_ROWS, few=True)
+        return self.pool.shards(min_rows=EARLY_SHARD_ROWS, few=True)
 
 
 def _split(positions: Sequence[int], size: int) -> list[Sequence[int]]:

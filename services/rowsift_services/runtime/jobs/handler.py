@@ -51,6 +51,7 @@ class Stage:
 # It is covariant, so `JobHandler[Spec]` stands for a handler of any kind of job.
 S = TypeVar("S", bound=Spec, covariant=True)
 Decision = TypeVar("Decision")
+Record = TypeVar("Record")
 Model = TypeVar("Model", bound=BatchedModel)
 LoadSettings = TypeVar("LoadSettings", bound=Hashable)
 
@@ -86,6 +87,9 @@ class JobHandler(Generic[S]):
         self.scratch_name = uuid.uuid4().hex
         self._last_report_time = 0.0
         self.memory = MemoryRetries(job.add_notice)
+        # What the job keeps on the device from one shard to the next. It is emptied when the stage ends, and when
+        # another job takes its turn.
+        self.device_cache: dict[Hashable, object] = {}
 
     @cached_property
     def stages(self) -> Sequence[Stage]:
@@ -103,8 +107,8 @@ class JobHandler(Generic[S]):
             if isinstance(setting, HasPreflight):
                 setting.preflight()
 
-    def run_shard(self, stage: int, shard: int) -> bytes:
-        """Compute one shard's record."""
+    def run_shard(self, stage: int, shard: int) -> bytes | Path:
+        """Compute one shard's record. A large one is returned as a scratch file, which is moved into the store."""
         raise NotImplementedError
 
     def finish(self) -> str:
@@ -150,8 +154,15 @@ class JobHandler(Generic[S]):
 
     def shard_records(self, stage: int) -> Iterator[bytes]:
         """Yield a finished stage's records, in shard order."""
+        return self._read_records(stage, self.store.read)
+
+    def mapped_shard_records(self, stage: int) -> Iterator[memoryview]:
+        """Yield the same as `shard_records`, but with large records mapped from files, and not copied into memory."""
+        return self._read_records(stage, self.store.read_mapped)
+
+    def _read_records(self, stage: int, read: Callable[[str], Record | None]) -> Iterator[Record]:
         for shard in range(len(self.stages[stage].sizes)):
-            record = self.store.read(self.shard_key(stage, shard))
+            record = read(self.shard_key(stage, shard))
             if record is None:
                 raise Interrupted("A shard's record has gone: another attempt has finished, or found it damaged.")
             yield record
@@ -162,6 +173,19 @@ class JobHandler(Generic[S]):
         if not self.store.exists(key):
             self.store.create(key, canonical_json(choose()))
         return self.store.read_json(key)
+
+    def decide_layout_once(self, name: str, choose: Callable[[], Decision]) -> Decision:
+        """Make a choice that decides which rows are in which shard, as `decide_once` does.
+
+        Any record that is older than the choice was left by a release that laid the job out otherwise, and is dropped.
+        """
+
+        def choose_and_drop_records() -> Decision:
+            for shard in self.store.names(self.job.key("work", "shards")):
+                self.store.delete(self.job.key("work", "shards", shard))
+            return choose()
+
+        return self.decide_once(name, choose_and_drop_records)
 
     def resolve_precision(self, asked: str, choose: Callable[[], str]) -> str:
         """Return the precision that was asked for, or for "auto" the one that is chosen for the whole job."""

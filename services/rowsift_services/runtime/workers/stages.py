@@ -53,7 +53,10 @@ class StageRunner:
         if self._stage == 0:
             handler.preflight()
         if not handler.own_process and handler.workers == 1:
-            self._run_in_this_thread()
+            try:
+                self._run_in_this_thread()
+            finally:
+                handler.device_cache.clear()
         elif cluster.is_set_up():
             self._run_in_workers(partial(cluster.IndexedJob, uses_device=handler.uses_device))
         else:

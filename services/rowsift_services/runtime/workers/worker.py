@@ -10,6 +10,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 from rowsift._shared.places import default_store
@@ -34,12 +35,16 @@ def run_shard(handler: JobHandler[Spec], stage: int, shard: int, on_progress: Ca
     if handler.uses_device and device.has_unusable_gpu():
         handler.job.add_notice(device.UNUSABLE_GPU_NOTICE)
     if handler.uses_device:
+        device.switch_cache(handler.device_cache)
         device.limit_memory(handler.device_memory)
     compute = partial(handler.run_shard, stage, shard)
     # The whole shard is run again, since a batch that fails may have added some of its rows to a sum. Processes that
     # share a shard cannot do that alone, so their handler retries its own steps.
     record = compute() if handler.collective else handler.memory.run(compute)
-    handler.store.create(handler.shard_key(stage, shard), record)
+    if isinstance(record, Path):
+        handler.store.create_file(handler.shard_key(stage, shard), record)
+    else:
+        handler.store.create(handler.shard_key(stage, shard), record)
 
 
 def _run_own_shards(launch: Launch) -> None:

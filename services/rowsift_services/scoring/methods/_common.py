@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from rowsift_services.plugins import Arrays, InputError
+from rowsift_services.plugins import InputError
 
 # A pass's name is shown as progress, and is the key of its result in `Shard.results`.
 REFERENCES_PASS = "Reading references"
@@ -28,17 +28,6 @@ ADAM_EPSILON = 1e-8
 def normalise_rows(vectors: NDArray[np.float64], epsilon: float = 0) -> NDArray[np.float64]:
     """Divide each row of a matrix by its norm plus epsilon."""
     return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + epsilon)
-
-
-def gradient_norms(gradients: Arrays) -> NDArray[np.float64]:
-    """Return the norm, plus `NORM_EPSILON`, of each of some gradients, given as [gradients, ...] by parameter name."""
-    squares_by_parameter = []
-    for values in gradients.values():
-        # One float32 sum over a whole layer would drift, so each line is summed apart, and the lines in float64.
-        lines = values.reshape(*values.shape[:2], -1)
-        line_squares = np.vecdot(lines, lines).reshape(len(values), -1)
-        squares_by_parameter.append(line_squares.sum(1, dtype=np.float64))
-    return np.sqrt(sum(squares_by_parameter)) + NORM_EPSILON
 
 
 def checkpoint_rates(recorded: Sequence[float | None], given: Sequence[float]) -> list[float]:

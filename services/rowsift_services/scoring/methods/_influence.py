@@ -24,7 +24,7 @@ def _sum_reference_gradients(shard: Shard) -> Arrays:
 
 
 def _dot_with_queries(shard: Shard) -> NDArray[np.float64]:
-    return shard.gradient_dots(shard.results[QUERIES_PASS])
+    return shard.gradient_dots(shard.device_results(QUERIES_PASS))
 
 
 READ_REFERENCES = Pass(REFERENCES_PASS, _sum_reference_gradients, over="references")

@@ -1,10 +1,13 @@
 """Converts between the NumPy arrays that passes store and the torch tensors that gradients are worked on with."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rowsift_services.plugins import Arrays, Shard
+from rowsift_services.scoring.methods._common import NORM_EPSILON
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -13,11 +16,23 @@ if TYPE_CHECKING:
 ROW_COUNT = "#rows"
 
 
-def to_device(arrays: Arrays, shard: Shard) -> dict[str, "Tensor"]:
-    """Return arrays as tensors on the model's device."""
+def gradient_norms(gradients: Mapping[str, "Tensor"]) -> NDArray[np.float64]:
+    """Return the norm, plus `NORM_EPSILON`, of each of some gradients, given as [gradients, ...] by parameter name."""
     import torch
 
-    return {name: torch.as_tensor(array, device=shard.model.device) for name, array in arrays.items()}
+    squares_by_parameter = []
+    for values in gradients.values():
+        # One float32 sum over a whole layer would drift, so each line is summed apart, and the lines in float64.
+        lines = values.reshape(len(values), -1, values.shape[-1] if values.ndim > 1 else 1)
+        squares_by_parameter.append(torch.linalg.vector_norm(lines, dim=-1).double().square().sum(1))
+    return torch.stack(squares_by_parameter).sum(0).sqrt().cpu().numpy() + NORM_EPSILON
+
+
+def add_to_rows(totals: "Tensor", rows: list[int], values: "Tensor") -> None:
+    """Add values to some lines of `totals`, in place. Indexing by the list itself would wait for a GPU."""
+    from rowsift_services.modeling.devices import to_device
+
+    totals[to_device(rows, totals.device)] += values
 
 
 def to_arrays(tensors: dict[str, "Tensor"]) -> Arrays:

@@ -12,7 +12,7 @@ where `gradient` is a row's, and `reference` is the references' mean gradient.
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from rowsift_services.plugins import Arrays, Pass, RowGradients, Shard
+from rowsift_services.plugins import Arrays, Pass, RowGradients, Shapes, Shard, gradient_bytes
 from rowsift_services.scoring.methods import _tensors
 from rowsift_services.scoring.methods._common import REFERENCES_PASS
 from rowsift_services.scoring.methods._influence import (
@@ -50,9 +50,13 @@ class DataInf(InfluenceMethod):
             passes.insert(0, Pass(_MEAN_SQUARES_PASS, _sum_mean_squares, shared=True))
         return passes
 
+    def held_bytes(self, shapes: Shapes, columns: int) -> int:
+        """Return the size of each column's reference and its correction."""
+        return 2 * columns * gradient_bytes(shapes)
+
     def _sum_corrections(self, shard: Shard) -> Arrays:
         """Return the shard's part of each parameter's correction, for each column of references."""
-        references = _tensors.to_device(shard.results[REFERENCES_PASS], shard)
+        references = shard.device_results(REFERENCES_PASS)
         corrections = {name: reference.new_zeros(reference.shape) for name, reference in references.items()}
 
         def add_corrections(gradients: RowGradients) -> None:

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
-from rowsift_services.plugins import Arrays, Pass, RowGradients, Shard
+from rowsift_services.plugins import Arrays, Pass, RowGradients, Shapes, Shard, gradient_bytes
 from rowsift_services.scoring.methods import _tensors
 from rowsift_services.scoring.methods._common import REFERENCES_PASS
 from rowsift_services.scoring.methods._influence import (
@@ -35,6 +35,8 @@ _BASES_PASS = "Finding bases"
 _EIGENVALUES_PASS = "Fitting variances"
 # An output head is wider than this, and its covariance would not fit in memory.
 _MAX_WIDTH = 20_000
+# Finding a basis takes the covariance, and in float64 its copy, its eigenvectors and twice as much room to work in.
+_BYTES_PER_ENTRY_TO_FIND_BASIS = 4 + 4 * 8
 
 MatrixT = TypeVar("MatrixT")
 
@@ -57,6 +59,13 @@ class EKFAC(InfluenceMethod):
             Pass(QUERIES_PASS, self._make_queries, over="results"),
             SCORE_ROWS,
         ]
+
+    def held_bytes(self, shapes: Shapes, columns: int) -> int:
+        """Return the size of whichever is largest: the Fisher, the work of finding one basis, or the queries."""
+        sides = [side for shape in shapes.values() if len(shape) == 2 and max(shape) <= _MAX_WIDTH for side in shape]
+        bases_bytes = sum(4 * side**2 for side in sides)
+        finding_bytes = _BYTES_PER_ENTRY_TO_FIND_BASIS * max(sides, default=0) ** 2
+        return max(bases_bytes + gradient_bytes(shapes), finding_bytes, columns * gradient_bytes(shapes))
 
     def _make_queries(self, shard: Shard) -> Arrays:
         bases = shard.results[_BASES_PASS]
@@ -105,7 +114,7 @@ def _find_bases(shard: Shard) -> Arrays:
 
 def _sum_rotated_squares(shard: Shard) -> Arrays:
     """Return the entrywise squares of the rows' gradients in each parameter's bases, summed over the shard."""
-    bases = _tensors.to_device(shard.results[_BASES_PASS], shard)
+    bases = shard.device_results(_BASES_PASS)
     sums: dict[str, Tensor] = {}
 
     def add_squares(gradients: RowGradients) -> None:

@@ -16,7 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowsift_services.plugins import AGGREGATES, Arrays, Method, Pass, Shard
-from rowsift_services.scoring.methods._common import REFERENCES_PASS, SCORING_PASS, checkpoint_rates, gradient_norms
+from rowsift_services.scoring.methods._common import REFERENCES_PASS, SCORING_PASS, checkpoint_rates
+from rowsift_services.scoring.methods._tensors import gradient_norms
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +37,7 @@ class GradDot(Method):
         return shard.gradient_sums(shard.weights, unit=self.is_cosine and not shard.pooled)
 
     def _score(self, shard: Shard) -> NDArray[np.float64]:
-        references = shard.results[REFERENCES_PASS]
+        references = shard.device_results(REFERENCES_PASS)
         dots = shard.gradient_dots(references, unit=self.is_cosine)
         if self.is_cosine and shard.pooled:
             return dots / gradient_norms(references)

@@ -9,7 +9,7 @@ The checkpoints' scores are averaged, weighted by their learning rates. With `pr
 *sketches*: random projections of the step and of the reference.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
@@ -17,7 +17,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from rowsift_services.plugins import AGGREGATES, Arrays, InputError, Method, Pass, RowGradients, Shard
+from rowsift_services.plugins import (
+    AGGREGATES,
+    Arrays,
+    InputError,
+    Method,
+    Pass,
+    RowGradients,
+    Shapes,
+    Shard,
+    gradient_bytes,
+)
 from rowsift_services.scoring.methods import _tensors
 from rowsift_services.scoring.methods._common import (
     ADAM_BETA1,
@@ -28,7 +38,6 @@ from rowsift_services.scoring.methods._common import (
     SCORING_PASS,
     checkpoint_rates,
     generator_for,
-    gradient_norms,
     normalise_rows,
 )
 
@@ -68,6 +77,12 @@ class LESS(Method):
         known_rates = checkpoint_rates(rates, self.rates)
         return [rate / sum(known_rates) for rate in known_rates]
 
+    def held_bytes(self, shapes: Shapes, columns: int) -> int:
+        """Return the size of Adam's two moments, and of the references or of the projection."""
+        size = gradient_bytes(shapes)
+        # The projection has five bytes for each entry, where a gradient has four.
+        return 2 * size + (size * 5 // 4 if self.projection else columns * size)
+
     def draw_projection(self, parameter: str, size: int) -> tuple[NDArray[np.int32], NDArray[np.int8]]:
         """Return the dimension of the sketch that each of a parameter's entries goes to, and its sign there."""
         generator = generator_for(self.seed, parameter)
@@ -85,13 +100,13 @@ class LESS(Method):
         return {"sketches": shard.weights @ sketches}
 
     def _score(self, shard: Shard) -> NDArray[np.float64]:
-        references = shard.results[REFERENCES_PASS]
+        references = shard.device_results(REFERENCES_PASS)
         if self.projection:
             steps = normalise_rows(self._sketch(shard, as_adam_steps=True), NORM_EPSILON)
-            scores = steps @ references["sketches"].T
+            scores = steps @ shard.results[REFERENCES_PASS]["sketches"].T
         else:
             scores = _dot_unit_steps(shard, references)
-        return scores / gradient_norms(references) if shard.pooled else scores
+        return scores / _tensors.gradient_norms(references) if shard.pooled else scores
 
     def _sketch(self, shard: Shard, *, as_adam_steps: bool) -> NDArray[np.float64]:
         """Return [rows, projection]: a sketch of each row's gradient, or of Adam's step on it.
@@ -113,25 +128,24 @@ class LESS(Method):
             formed = _adam_steps(shard, gradients) if as_adam_steps else gradients.formed()
             for rows, values in formed:
                 projected = values.new_zeros(len(rows), self.projection)
-                sketches[rows] += projected.index_add_(1, dimensions, values.flatten(1) * signs)
+                _tensors.add_to_rows(sketches, rows, projected.index_add_(1, dimensions, values.flatten(1) * signs))
 
         shard.visit_gradients(add_to_sketches)
         return sketches.cpu().numpy()
 
 
-def _dot_unit_steps(shard: Shard, references: Arrays) -> NDArray[np.float64]:
+def _dot_unit_steps(shard: Shard, references: Mapping[str, "Tensor"]) -> NDArray[np.float64]:
     """Return [rows, columns]: Adam's step on each row, scaled to length 1, dotted with each column's reference."""
     import torch
 
-    directions = _tensors.to_device(references, shard)
     dots = torch.zeros(len(shard.positions), len(shard.weights), dtype=torch.float64, device=shard.model.device)
     squared_norms = dots.new_zeros(len(shard.positions))
 
     def add_products(gradients: RowGradients) -> None:
         for rows, steps in _adam_steps(shard, gradients):
             flat_steps = steps.flatten(1)
-            dots[rows] += flat_steps @ directions[gradients.name].flatten(1).T
-            squared_norms[rows] += flat_steps.square().sum(1)
+            _tensors.add_to_rows(dots, rows, flat_steps @ references[gradients.name].flatten(1).T)
+            _tensors.add_to_rows(squared_norms, rows, flat_steps.square().sum(1))
 
     shard.visit_gradients(add_products)
     norms = squared_norms.sqrt() + NORM_EPSILON

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from rowsift_services.plugins import Arrays, InputError, Method, Pass, Shard
+from rowsift_services.plugins import Arrays, InputError, Method, Pass, RowGradients, Shapes, Shard, gradient_bytes
 from rowsift_services.scoring.methods import _tensors
 from rowsift_services.scoring.methods._common import (
     ADAM_BETA1,
@@ -20,7 +20,6 @@ from rowsift_services.scoring.methods._common import (
     ADAM_EPSILON,
     REFERENCES_PASS,
     UNPOOLED_AGGREGATES,
-    gradient_norms,
 )
 from rowsift_services.scoring.methods.classifier import Classifier
 
@@ -48,6 +47,10 @@ class Probe(Method):
     def passes(self) -> list[Pass]:
         return [Pass(REFERENCES_PASS, self._measure_references, over="results"), Pass("Probing rows", self._score)]
 
+    def held_bytes(self, shapes: Shapes, columns: int) -> int:
+        """Return the size of the saved weights, a row's gradient and Adam's two moments."""
+        return 4 * gradient_bytes(shapes)
+
     def _measure_references(self, shard: Shard) -> Arrays:
         return {"losses": _column_losses(shard)}
 
@@ -72,12 +75,26 @@ class Probe(Method):
 
     def _step_on_row(self, shard: Shard, index: int) -> None:
         """Change the model's weights by one Adam step on a row's clipped gradient."""
-        gradients = shard.only(index).gradient_sums([[1.0]])
-        (norm,) = gradient_norms(gradients)
+        gradients = _row_gradient(shard, index)
+        (norm,) = _tensors.gradient_norms(gradients)
         clipping = min(1, _MAX_GRADIENT_NORM / float(norm))
-        for name, gradient in _tensors.to_device(gradients, shard).items():
+        for name, gradient in gradients.items():
             step = _adam_step(shard, name, clipping * gradient[0])
             shard.parameters[name].sub_(step, alpha=self.learning_rate)
+
+
+def _row_gradient(shard: Shard, index: int) -> dict[str, "Tensor"]:
+    """Return one row's gradient, [1, ...] by parameter name. It stays on the device, which `gradient_sums` leaves."""
+    import torch
+
+    totals = {name: torch.zeros_like(parameter)[None] for name, parameter in shard.parameters.items()}
+    weights = torch.ones(1, 1, dtype=torch.float64, device=shard.model.device)
+
+    def add(gradients: RowGradients) -> None:
+        gradients.add_to(totals[gradients.name], weights)
+
+    shard.only(index).visit_gradients(add)
+    return totals
 
 
 def _column_losses(shard: Shard) -> NDArray[np.float64]:

@@ -85,13 +85,13 @@ class Spans(Method):
         return {"directions": directions}
 
     def _score(self, shard: Shard) -> NDArray[np.float64]:
-        directions = _tensors.to_device(shard.results[_NARROWING_PASS], shard)["directions"].float()
+        directions = shard.device_results(_NARROWING_PASS)["directions"].float()
         # The dot products are taken before the windows are joined, since they take far less memory than the vectors.
         window_dots = ((index, vectors @ directions.T) for index, vectors in _token_vectors(shard))
-        scores = np.zeros((len(shard.positions), len(directions)))
+        scores = directions.new_zeros(len(shard.positions), len(directions))
         for windows, dots in _join_windows(shard, window_dots):
-            scores[windows] = self._span_means(dots).amax(0).cpu().numpy()
-        return scores
+            _tensors.add_to_rows(scores, windows, self._span_means(dots).amax(0))
+        return scores.double().cpu().numpy()
 
     def _span_means(self, token_values: "Tensor") -> "Tensor":
         """Return the mean over each span of a row's tokens. A row that is shorter than a span is one span."""
@@ -103,7 +103,7 @@ def _sum_moments(shard: Shard) -> Arrays:
     """Return the number of target tokens, and each layer's sums of their states and of the states' outer products."""
     sums: dict[str, Tensor] = {}
     for _, states in _projected_states(shard):
-        _tensors.accumulate(sums, "tokens", states.new_tensor([states.shape[1]]).double())
+        _tensors.accumulate(sums, "tokens", states.new_full([1], states.shape[1]).double())
         _tensors.accumulate(sums, "sums", states.sum(1).double())
         _tensors.accumulate(sums, "products", (states.mT @ states).double())
     return _tensors.with_row_count(sums, shard)
@@ -143,7 +143,7 @@ def _projected_states(shard: Shard) -> Iterator[tuple[int, "Tensor"]]:
 
 def _token_vectors(shard: Shard) -> Iterator[tuple[int, "Tensor"]]:
     """Yield each window's index, with its target tokens' vectors: the whitened layers side by side, at length 1."""
-    fitted = _tensors.to_device(shard.results[WHITENING_PASS], shard)
+    fitted = shard.device_results(WHITENING_PASS)
     for index, states in _projected_states(shard):
         whitened = _normalise((states - fitted["means"]) @ fitted["whiteners"])
         side_by_side = whitened.transpose(0, 1).flatten(1)
