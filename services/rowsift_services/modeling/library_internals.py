@@ -5,6 +5,7 @@ A new release of either library may change these without notice. They are gather
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
 import torch
@@ -76,3 +77,22 @@ def writes_to_first_argument(operation: object) -> bool:
     """Return whether one of torch's operators, as `__torch_dispatch__` is given them, works in place."""
     alias = operation._schema.arguments[0].alias_info  # type: ignore[attr-defined]
     return alias is not None and alias.is_write
+
+
+def without_tensor_subclasses() -> AbstractContextManager[object]:
+    """Return a context in which torch calls no subclass's `__torch_function__`."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+@contextmanager
+def grouped_experts(experts: nn.Module) -> Iterator[None]:
+    """Within the block, keep a model's experts to grouped products. "auto" drops them for a GPU's small batches."""
+    config = getattr(experts, "config", None)
+    if config is None or config._experts_implementation != "auto":
+        yield
+        return
+    config._experts_implementation = "grouped_mm"
+    try:
+        yield
+    finally:
+        config._experts_implementation = "auto"

@@ -152,7 +152,9 @@ class _FrozenLinear(torch.autograd.Function):
 
 def _forward(module: "nn.Linear | Conv1D", inputs: Tensor) -> Tensor:
     is_trained = module.weight.requires_grad or (module.bias is not None and module.bias.requires_grad)
-    if is_trained or not _should_use_onednn(inputs, module.weight):
+    # A tracked parameter must see the operation, which `_FrozenLinear` would hide.
+    is_tracked = torch.overrides.has_torch_function((module.weight, module.bias))
+    if is_tracked or is_trained or not _should_use_onednn(inputs, module.weight):
         return type(module).forward(module, inputs)
     # GPT-2's Conv1D is a linear layer that stores its weight transposed.
     weight = module.weight.T if isinstance(module, Conv1D) else module.weight

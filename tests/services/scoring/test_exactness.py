@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rowsift.errors import CancelledError
 from rowsift_services.modeling import matmul
 from rowsift_services.modeling.encoding.encoder import Encoder, Vocabulary
-from rowsift_services.modeling.gradients import layers
+from rowsift_services.modeling.gradients import operations
 from rowsift_services.modeling.model import LanguageModel
 from rowsift_services.modeling.settings import Encoding, LoadSpec
 from rowsift_services.scoring.context import ScoringContext
@@ -79,13 +79,13 @@ def test_all_on_an_adapter_covers_its_base_too(model, adapter):
     np.testing.assert_allclose(scores(GradSim(), model, adapter, "all"), (dots / norms).mean(1), atol=1e-6)
 
 
-@pytest.mark.parametrize(("architecture", "slow"), [("gemma2", False), ("mixtral", True)])
-def test_scaled_and_capped_models_are_exact_and_experts_take_the_slow_path(tmp_path, architecture, slow):
+@pytest.mark.parametrize("architecture", ["gemma2", "mixtral"])
+def test_scaled_and_capped_models_and_experts_are_exact(tmp_path, architecture):
     base, notices = support.save_model(tmp_path, architecture), []
     dots, norms = by_autograd(base, None, "all", "float32")
     found = scores(GradSim(), base, precision="float32", notices=notices)
     np.testing.assert_allclose(found, (dots / norms).mean(1), atol=1e-5)
-    assert any("one row at a time" in notice for notice in notices) == slow
+    assert notices == []
 
 
 OTHER_ARCHITECTURES = {
@@ -117,14 +117,14 @@ def test_a_dora_adapter_is_exact(model, tmp_path):
 
 
 def failing_with(error):
-    def rule(*_):
+    def make_factor(*_):
         raise error
 
-    return rule
+    return lambda *_: operations.Recipe(make_factor)
 
 
 def test_a_rule_that_raises_falls_back_to_autograd(model, monkeypatch):
-    monkeypatch.setattr(layers, "_rms_norm", failing_with(TypeError("unexpected input")))
+    monkeypatch.setitem(operations.RULES, "mul", failing_with(TypeError("unexpected input")))
     (dots, norms), notices = by_autograd(model, None, "all"), []
     np.testing.assert_allclose(scores(GradSim(), model, notices=notices), (dots / norms).mean(1), atol=1e-6)
     assert notices[0].startswith("5 parameters")
@@ -134,7 +134,7 @@ def test_a_rule_that_raises_falls_back_to_autograd(model, monkeypatch):
     "error", [torch.OutOfMemoryError("full"), RuntimeError("can't allocate memory"), CancelledError("stopped")]
 )
 def test_a_lack_of_memory_or_a_cancellation_is_not_blamed_on_a_rule(model, monkeypatch, error):
-    monkeypatch.setattr(layers, "_rms_norm", failing_with(error))
+    monkeypatch.setitem(operations.RULES, "mul", failing_with(error))
     with pytest.raises(type(error)):
         scores(GradSim(), model)
 

@@ -14,75 +14,33 @@ gives them for all of its rows. What scoring needs of G follows from the factors
 To "form" a gradient is to compute G itself. That is done only where it is cheaper: for the norms of long rows, or for
 dot products with many directions.
 
-Each use of a parameter in the network gives one `Factor`: `Outer` for a linear layer, `Lookup` for an embedding, and
-`Dense` for the rest. All three have the same methods. `FactoredGradients` adds up a parameter's uses.
+Each use of a parameter in the network gives one `Factor`: `Outer` for a linear layer, `Lookup` for an embedding,
+`Routed` for experts, and `Dense` for the rest. All have the same methods. `FactoredGradients` adds up a parameter's
+uses.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
-from itertools import accumulate, combinations, groupby
+from functools import reduce
+from itertools import combinations
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rowsift_services.modeling import matmul
+from rowsift_services.modeling.devices import to_device
+from rowsift_services.modeling.gradients import products
+from rowsift_services.modeling.gradients.experts import Routed
+from rowsift_services.modeling.gradients.token_layout import Rows, TokenLayout
 from rowsift_services.modeling.precision import upcast
 
-# Writing and reading back one entry of a gradient takes about as long as this many multiply-adds.
+# Writing and reading back one entry of a gradient takes about as long as this many multiply-adds. The second figure is
+# for a GPU's 16-bit products, and follows from an H100's rated speeds.
 _MEMORY_COST = 64
+_TENSOR_CORE_MEMORY_COST = 2048
 # How many entries of rows' gradients are formed at once.
 _FORMED_ENTRIES = 1 << 23
-
-
-@dataclass(frozen=True)
-class TokenLayout:
-    """Which row each token of a factor belongs to. The rows' tokens stand one row after another."""
-
-    # Each row's number of tokens, padding included. Padding has an output gradient of 0, and so adds nothing to G.
-    counts: Sequence[int]
-    device: torch.device
-    # For the lines of a padded batch, which are all equally long: how many tokens of each are not padding.
-    line_lengths: Sequence[int] | None = None
-
-    @cached_property
-    def row_of_token(self) -> Tensor:
-        """[tokens]: the row that each token belongs to."""
-        return torch.repeat_interleave(torch.tensor(self.counts, device=self.device))
-
-    @cached_property
-    def token_slices(self) -> list[slice]:
-        """Each row's tokens."""
-        return [slice(end - count, end) for end, count in zip(accumulate(self.counts), self.counts, strict=True)]
-
-    def is_real_token(self) -> Tensor:
-        """Return [tokens]: False for padding."""
-        token_count = sum(self.counts)
-        if self.line_lengths is None:
-            return torch.ones(token_count, dtype=torch.bool, device=self.device)
-        columns = torch.arange(token_count // len(self.line_lengths), device=self.device)
-        return (columns < columns.new_tensor(self.line_lengths)[:, None]).flatten()
-
-    def blocks(self, values: Tensor) -> list[Tensor]:
-        """View values [tokens, ...] as blocks [rows, tokens, ...] of consecutive rows that are equally long.
-
-        A block can go through one batched matrix product. A padded batch is usually a single block.
-        """
-        parts = values.split([rows * tokens for rows, tokens in self._block_shapes])
-        return [part.unflatten(0, shape) for part, shape in zip(parts, self._block_shapes, strict=True)]
-
-    def select(self, rows: slice) -> tuple["TokenLayout", slice]:
-        """Return the layout of some consecutive rows, and their tokens."""
-        slices = self.token_slices[rows]
-        return TokenLayout(self.counts[rows], self.device), slice(slices[0].start, slices[-1].stop)
-
-    def sum_by_row(self, values: Tensor) -> Tensor:
-        """Return [rows, ...]: the sum of values [tokens, ...] over each row's tokens."""
-        return torch.cat([upcast(block).sum(1) for block in self.blocks(values)])
-
-    @cached_property
-    def _block_shapes(self) -> list[tuple[int, int]]:
-        return [(len(list(rows)), tokens) for tokens, rows in groupby(self.counts)]
 
 
 @dataclass(frozen=True)
@@ -101,23 +59,30 @@ class Outer:
         direction = direction.to(self.left.dtype)
         # Either order does the same arithmetic. The one that writes the smaller result is faster.
         if self.left.shape[1] < self.right.shape[1]:
-            by_token = _vecdot(matmul.linear(self.right, direction), self.left)
+            by_token = products.vecdot(matmul.linear(self.right, direction), self.left)
         else:
-            by_token = _vecdot(matmul.linear(self.left, direction.T), self.right)
+            by_token = products.vecdot(matmul.linear(self.left, direction.T), self.right)
         return self.layout.sum_by_row(by_token)
 
     def squared_norms(self) -> Tensor:
         """Return [rows], from the dot products of every pair of a row's tokens."""
-        by_block = [
-            _vecdot((left @ left.mT).flatten(1), (right @ right.mT).flatten(1)) for left, right in self._blocks()
-        ]
-        return torch.cat(by_block)
+
+        def sum_pairs(left: Tensor, right: Tensor) -> Tensor:
+            return products.vecdot((left @ left.mT).flatten(1), (right @ right.mT).flatten(1))
+
+        return self.layout.map_blocks(sum_pairs, self.left, self.right)
+
+    @property
+    def memory_cost(self) -> int:
+        """How many multiply-adds of these factors take as long as writing and reading back one entry of a gradient."""
+        has_tensor_cores = products.is_launch_bound(self.left.device) and self.left.element_size() == 2
+        return _TENSOR_CORE_MEMORY_COST if has_tensor_cores else _MEMORY_COST
 
     def norms_are_cheaper_formed(self) -> bool:
         """Return whether forming each G costs less than its tokens' pairs do, as with long rows or thin layers."""
         m, n = self.left.shape[1], self.right.shape[1]
         cost_of_pairs = sum(count**2 for count in self.layout.counts) * (m + n)
-        cost_of_forming = _MEMORY_COST * m * n * len(self.layout.counts)
+        cost_of_forming = self.memory_cost * m * n * len(self.layout.counts)
         return cost_of_pairs > cost_of_forming
 
     def dots_and_squares_by_forming(self, direction: Tensor) -> tuple[Tensor, Tensor]:
@@ -126,35 +91,31 @@ class Outer:
         squares = []
         # A few rows at a time, so that the gradients take no more memory than the factors do.
         rows_at_once = max(1, (self.left.numel() + self.right.numel()) // direction.numel())
-        for left_block, right_block in self._blocks():
+        for rows in self.layout.blocks:
+            left_block, right_block = self.layout.gather(self.left, rows), self.layout.gather(self.right, rows)
             for left, right in zip(left_block.split(rows_at_once), right_block.split(rows_at_once), strict=True):
-                formed = _form(left, right)
-                dots.append(_matrix_dots(formed, direction))
-                squares.append(_matrix_dots(formed, formed))
-        return torch.cat(dots), torch.cat(squares)
+                formed = products.form(left, right)
+                dots.append(products.matrix_dots(formed, direction))
+                squares.append(products.matrix_dots(formed, formed))
+        return self.layout.join(dots), self.layout.join(squares)
 
-    def add_to(self, total: Tensor, row_weights: Tensor) -> None:
-        """Add the gradients, weighted by `row_weights` [rows], to a `total` of the parameter's shape."""
-        left, right = self.left, self.right
-        token_weights = row_weights.to(total.dtype)[self.layout.row_of_token]
-        if not row_weights.all():
-            has_weight = token_weights != 0
-            left, right, token_weights = left[has_weight], right[has_weight], token_weights[has_weight]
-        total.addmm_(left.T.to(total.dtype), right * token_weights[:, None])
+    def add_to(self, total: Tensor, row_weights: Tensor, rows: Rows | None = None) -> None:
+        """Add the gradients, weighted by `row_weights` [rows], to a `total` of the parameter's shape.
+
+        If only some `rows` have a weight, naming them spares the work on the others.
+        """
+        tokens = self.layout.tokens_of(rows) if rows else slice(None)
+        token_weights = row_weights.to(total.dtype)[self.layout.row_of_token[tokens], None]
+        total.addmm_(self.left[tokens].T.to(total.dtype), self.right[tokens] * token_weights)
 
     def form(self, rows: slice, shape: torch.Size) -> Tensor:
         """Return [rows, *shape]: the gradients of some consecutive rows, for a parameter of that shape."""
         layout, tokens = self.layout.select(rows)
-        selected = Outer(self.left[tokens], self.right[tokens], layout)
-        blocks = [_form(upcast(left), upcast(right)) for left, right in selected._blocks()]
-        return blocks[0] if len(blocks) == 1 else torch.cat(blocks)
+        return layout.map_blocks(products.form, upcast(self.left[tokens]), upcast(self.right[tokens]))
 
     def project(self, left: Tensor, right: Tensor) -> "Outer":
         """Return left^T G right for each gradient G, which takes only a projection of each factor."""
-        return replace(self, left=_multiply(self.left, left), right=_multiply(self.right, right))
-
-    def _blocks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return zip(self.layout.blocks(self.left), self.layout.blocks(self.right), strict=True)
+        return replace(self, left=products.project(self.left, left), right=products.project(self.right, right))
 
 
 @dataclass(frozen=True)
@@ -167,20 +128,25 @@ class Lookup:
     layout: TokenLayout
 
     def dot(self, direction: Tensor) -> Tensor:
-        return self.layout.sum_by_row(_vecdot(direction[self.ids], self.right))
+        return self.layout.sum_by_row(products.vecdot(direction[self.ids], self.right))
 
     def squared_norms(self) -> Tensor:
         """Return [rows], from the pairs of a row's tokens that have the same id."""
-        by_block = []
-        for ids, right in zip(self.layout.blocks(self.ids), self.layout.blocks(upcast(self.right)), strict=True):
+
+        def sum_pairs(ids: Tensor, right: Tensor) -> Tensor:
             # Two one-hot vectors have a dot product of 1 if their ids are equal, and otherwise of 0.
             is_same_token = ids[:, :, None] == ids[:, None]
-            by_block.append((is_same_token * (right @ right.mT)).sum((1, 2)))
-        return torch.cat(by_block)
+            return (is_same_token * (right @ right.mT)).sum((1, 2))
 
-    def add_to(self, total: Tensor, row_weights: Tensor) -> None:
-        token_weights = row_weights.to(total.dtype)[self.layout.row_of_token]
-        total.index_add_(0, self.ids, self.right * token_weights[:, None])
+        return self.layout.map_blocks(sum_pairs, self.ids, upcast(self.right))
+
+    def add_to(self, total: Tensor, row_weights: Tensor, rows: Rows | None = None) -> None:
+        weighted = self.right * row_weights.to(total.dtype)[self.layout.row_of_token, None]
+        if products.is_launch_bound(total.device):
+            # On a GPU, `index_add_` adds in an order that changes from run to run.
+            total.index_put_((self.ids,), weighted, accumulate=True)
+        else:
+            total.index_add_(0, self.ids, weighted)
 
     def form(self, rows: slice, shape: torch.Size) -> Tensor:
         layout, tokens = self.layout.select(rows)
@@ -189,34 +155,43 @@ class Lookup:
         return tables.index_put_((layout.row_of_token, self.ids[tokens]), right, accumulate=True)
 
     def project(self, left: Tensor, right: Tensor) -> Outer:
-        projected_right = _multiply(self.right, right)
+        projected_right = products.project(self.right, right)
         return Outer(left[self.ids].to(projected_right.dtype), projected_right, self.layout)
 
 
 @dataclass(frozen=True)
 class Dense:
-    """The gradients themselves: for biases and norms, which are small, and for the slow path."""
+    """The gradients themselves: for biases, norms and other small parameters, and for the slow path."""
 
     # [rows, *shape].
     values: Tensor
 
     def dot(self, direction: Tensor) -> Tensor:
-        return _vecdot(self.values, direction).double().reshape(len(self.values), -1).sum(1)
+        return products.vecdot(self.values, direction).double().reshape(len(self.values), -1).sum(1)
 
     def squared_norms(self) -> Tensor:
         return self.dot(self.values)
 
-    def add_to(self, total: Tensor, row_weights: Tensor) -> None:
+    def add_to(self, total: Tensor, row_weights: Tensor, rows: Rows | None = None) -> None:
         total += torch.tensordot(row_weights.to(total.dtype), self.values.to(total.dtype), dims=1)
 
     def form(self, rows: slice, shape: torch.Size) -> Tensor:
         return upcast(self.values[rows])
 
     def project(self, left: Tensor, right: Tensor) -> "Dense":
-        return Dense(_multiply(_multiply(self.values, right).mT, left).mT)
+        return Dense(products.project(products.project(self.values, right).mT, left).mT)
 
 
-Factor = Outer | Lookup | Dense
+Factor = Outer | Lookup | Routed | Dense
+
+
+def zero(parameter: Tensor, row_count: int) -> Factor:
+    """Return the gradients of a parameter that the rows do not reach, such as a vision tower's."""
+    nothing = torch.zeros((), dtype=parameter.dtype, device=parameter.device)
+    if parameter.ndim != 2:
+        return Dense(nothing.expand(row_count, *parameter.shape))
+    left, right = (nothing.new_zeros(row_count, side) for side in parameter.shape)
+    return Outer(left, right, TokenLayout([1] * row_count, parameter.device))
 
 
 @dataclass(frozen=True)
@@ -239,7 +214,7 @@ class FactoredGradients:
     def dots(self, directions: Tensor) -> Tensor:
         """Return [rows, directions], for directions [directions, *shape]."""
         if self._dots_are_cheaper_formed(len(directions)):
-            dots = torch.cat([_dots_with_each(formed, directions) for formed in self._form_unscaled()])
+            dots = torch.cat([products.dots_with_each(formed, directions) for formed in self._form_unscaled()])
         else:
             dots = torch.stack([self._unscaled_dot(direction) for direction in directions], 1)
         return dots * self.scales[:, None]
@@ -248,11 +223,12 @@ class FactoredGradients:
         """Return [rows]."""
         outer = self._sole_outer
         if outer and outer.norms_are_cheaper_formed():
-            squares = torch.cat([_matrix_dots(formed, formed) for formed in self._form_unscaled()])
+            squares = torch.cat([products.matrix_dots(formed, formed) for formed in self._form_unscaled()])
         else:
             # |A + B|^2 = |A|^2 + |B|^2 + 2 <A, B>, for a parameter that is used more than once.
             squares = torch.stack([use.squared_norms().double() for use in self.uses]).sum(0)
-            squares = squares + 2 * sum(_cross_dots(*pair).double() for pair in combinations(self.uses, 2))
+            for first, second in combinations(self.uses, 2):
+                squares = squares + 2 * self._cross_dots(first, second).double()
         return squares * self.scales**2
 
     def dots_and_squares(self, directions: Tensor) -> tuple[Tensor, Tensor]:
@@ -265,17 +241,24 @@ class FactoredGradients:
             dot_parts = []
             square_parts = []
             for formed in self._form_unscaled():
-                dot_parts.append(_dots_with_each(formed, directions))
-                square_parts.append(_matrix_dots(formed, formed))
+                dot_parts.append(products.dots_with_each(formed, directions))
+                square_parts.append(products.matrix_dots(formed, formed))
             return torch.cat(dot_parts) * self.scales[:, None], torch.cat(square_parts) * self.scales**2
         return self.dots(directions), self.squared_norms()
 
     def add_to(self, totals: Tensor, weights: Tensor) -> None:
-        """Add the gradients, with weights [sums, rows], to totals [sums, *shape]."""
-        for total, row_weights in zip(totals, weights * self.scales, strict=True):
-            if row_weights.any():
-                for use in self.uses:
-                    use.add_to(total, row_weights)
+        """Add the gradients, with weights [sums, rows], to totals [sums, *shape].
+
+        If the weights are on the host, those that are 0 cost nothing. A GPU is not asked which they are.
+        """
+        has_weight = (weights != 0).numpy() if weights.is_cpu else np.ones(weights.shape, dtype=bool)
+        if not has_weight.any():
+            return
+        scaled_weights = (to_device(weights, self.device) if weights.is_cpu else weights) * self.scales
+        for index in np.flatnonzero(has_weight.any(1)).tolist():
+            rows = tuple(np.flatnonzero(has_weight[index]).tolist())
+            for use in self.uses:
+                use.add_to(totals[index], scaled_weights[index], rows)
 
     def formed(self) -> Iterator[tuple[list[int], Tensor]]:
         """Yield the gradients themselves, a few rows at a time: the rows, and [rows, *shape]."""
@@ -292,16 +275,16 @@ class FactoredGradients:
         outer = self._sole_outer
         if not outer:
             return None
-        is_real = outer.layout.is_real_token()
-        left = upcast(outer.left[is_real])
-        right = upcast(outer.right[is_real])
-        token_scales = self.scales.to(left.dtype)[outer.layout.row_of_token[is_real], None]
+        real_tokens = outer.layout.real_tokens
+        left = upcast(outer.left[real_tokens])
+        right = upcast(outer.right[real_tokens])
+        token_scales = self.scales.to(left.dtype)[outer.layout.row_of_token[real_tokens], None]
         return (left, right * token_scales) if outer.transposed else (left * token_scales, right)
 
     def projected(self, left: Tensor, right: Tensor) -> "FactoredGradients":
-        """Return left^T G right for each gradient G of a matrix."""
-        assert len(self.shape) == 2, f"{self.name} is not a matrix"
-        shape = torch.Size([left.shape[1], right.shape[1]])
+        """Return left^T G right for each gradient G of a matrix, or for each matrix of a stack."""
+        assert len(self.shape) >= 2, f"{self.name} is not a matrix"
+        shape = torch.Size([*self.shape[:-2], left.shape[1], right.shape[1]])
         return replace(self, shape=shape, uses=[use.project(left, right) for use in self.uses])
 
     @property
@@ -333,60 +316,32 @@ class FactoredGradients:
         for rows in self._row_slices():
             yield reduce(torch.add, (use.form(rows, self.shape) for use in self.uses))
 
-
-def _form(left: Tensor, right: Tensor) -> Tensor:
-    """Return [rows, m, n], from [rows, tokens, m] and [rows, tokens, n]."""
-    if len(left) == 1:
-        # The faster library has no batched product.
-        return matmul.linear(left[0].T, right[0].T)[None]
-    return left.mT @ right
-
-
-def _multiply(values: Tensor, matrix: Tensor) -> Tensor:
-    """Return values @ matrix, in at least float32."""
-    values = upcast(values)
-    return matmul.linear(values, matrix.to(values.dtype).T)
+    def _cross_dots(self, first: Factor, second: Factor) -> Tensor:
+        """Return [rows]: the dot product of each row's gradients from two uses of the parameter."""
+        if isinstance(first, Lookup) and isinstance(second, Outer):
+            return _cross_dots_by_pairs(second, first)
+        if isinstance(first, Outer | Lookup) and isinstance(second, Outer | Lookup):
+            return _cross_dots_by_pairs(first, second)
+        slices = self._row_slices()
+        return torch.cat([Dense(first.form(rows, self.shape)).dot(second.form(rows, self.shape)) for rows in slices])
 
 
-def _vecdot(first: Tensor, second: Tensor) -> Tensor:
-    """Return the dot products along the last axis, in at least float32."""
-    return torch.linalg.vecdot(upcast(first), upcast(second))
-
-
-def _matrix_dots(formed: Tensor, other: Tensor) -> Tensor:
-    """Return [rows]: the dot products of matrices [rows, m, n] with one matrix, or with one for each row.
-
-    One float32 sum over a whole layer would drift. So each of the m lines is summed alone, and then those in float64.
-    """
-    return _vecdot(formed, other).double().sum(1)
-
-
-def _dots_with_each(formed: Tensor, directions: Tensor) -> Tensor:
-    """Return [rows, directions], from [rows, m, n] and [directions, m, n], summed as in `_matrix_dots`."""
-    return torch.einsum("rmn,kmn->mrk", formed, directions.to(formed.dtype)).double().sum(0)
-
-
-def _cross_dots(first: Factor, second: Factor) -> Tensor:
-    """Return [rows]: the dot product of each row's gradients from two uses of one parameter.
-
-    It is the formula for the squared norm, with t running over one use's tokens and s over the other's.
-    """
-    if isinstance(first, Dense) or isinstance(second, Dense):
-        # Only vectors are dense on the fast path, and every use of a vector is.
-        assert isinstance(first, Dense) and isinstance(second, Dense)
-        return first.dot(second.values)
-    if isinstance(first, Lookup) and isinstance(second, Outer):
-        first, second = second, first
-    by_row = []
-    for first_tokens, second_tokens in zip(first.layout.token_slices, second.layout.token_slices, strict=True):
+def _cross_dots_by_pairs(first: Outer | Lookup, second: Outer | Lookup) -> Tensor:
+    """Return [rows] by the formula for the squared norm, with t over one use's tokens and s over the other's."""
+    # The blocks are those of the use with more tokens, which bound the padding of the other's.
+    layout = max(first.layout, second.layout, key=lambda layout: sum(layout.counts))
+    by_block = []
+    for rows in layout.blocks:
         if isinstance(second, Outer):
             assert isinstance(first, Outer)
-            left_dots = first.left[first_tokens] @ second.left[second_tokens].T
+            left_dots = first.layout.gather(first.left, rows) @ second.layout.gather(second.left, rows).mT
         elif isinstance(first, Outer):
             # A dot product with a one-hot vector picks out one entry.
-            left_dots = first.left[first_tokens][:, second.ids[second_tokens]]
+            tokens = first.layout.gather(torch.arange(len(first.left), device=layout.device), rows)
+            left_dots = first.left[tokens[:, :, None], second.layout.gather(second.ids, rows)[:, None]]
         else:
-            left_dots = first.ids[first_tokens, None] == second.ids[second_tokens]
-        right_dots = upcast(first.right[first_tokens]) @ upcast(second.right[second_tokens]).T
-        by_row.append((left_dots * right_dots).sum())
-    return torch.stack(by_row)
+            first_ids, second_ids = (use.layout.gather(use.ids, rows) for use in (first, second))
+            left_dots = first_ids[:, :, None] == second_ids[:, None]
+        first_right, second_right = (upcast(use.layout.gather(use.right, rows)) for use in (first, second))
+        by_block.append((left_dots * (first_right @ second_right.mT)).sum((1, 2)))
+    return layout.join(by_block)

@@ -1,32 +1,36 @@
 """Collects the factors of each row's gradient while autograd runs one backward pass over a whole batch.
 
 The weights stay frozen, so autograd computes no gradient for them, and only carries the loss's gradient back through
-the layers' outputs. A forward hook puts a *tap* on each layer's output: a step that changes nothing, but that keeps the
-layer's input and receives the gradient at its output. Those two are all that the layer's rule in `layers.py` needs. A
+the layers' outputs. Wherever a parameter is used, a *tap* is put on the output: a step that changes nothing, but that
+keeps the input and receives the gradient at the output. Those two are all that a rule in `operations.py` needs. A
 parameter's factors are handed on as soon as they are complete, so that they can be freed while the pass goes on.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
+from torch.autograd.graph import get_gradient_edge
 
 from rowsift.errors import RowsiftError
 from rowsift_services.modeling.batching import Batch
-from rowsift_services.modeling.gradients import layers
-from rowsift_services.modeling.gradients.factors import Dense, Factor, TokenLayout
-from rowsift_services.modeling.gradients.layers import LayerParameters
+from rowsift_services.modeling.gradients import factors, layers
+from rowsift_services.modeling.gradients.batch_layout import BatchLayout, NoRuleError
+from rowsift_services.modeling.gradients.factors import Factor
+from rowsift_services.modeling.gradients.layers import Layers
 from rowsift_services.modeling.gradients.loss_gradient import LossGradient
+from rowsift_services.modeling.gradients.operations import Recipe, Use
+from rowsift_services.modeling.gradients.tracking import Source, Tracker
 from rowsift_services.modeling.model import LanguageModel
 
 # Is called with a parameter's name, the factors of each of its uses in the network, and the rows' scales.
 FactorsCallback = Callable[[str, list[Factor], Tensor], None]
-# Is called with the inputs that a tap has kept, and the gradient at its output.
-TapCallback = Callable[[Sequence[Tensor], Tensor], None]
+# Is called with the gradient at a tap's output, and then with the inputs that the tap has kept.
+TapCallback = Callable[..., None]
 
 
 class _Tap(torch.autograd.Function):
@@ -47,114 +51,101 @@ class _Tap(torch.autograd.Function):
     def backward(ctx: FunctionCtx, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         (gradient,) = output_gradients
         inputs = ctx.saved_tensors  # type: ignore[attr-defined]
-        ctx.on_gradient(inputs, gradient)  # type: ignore[attr-defined]
+        ctx.on_gradient(gradient, *inputs)  # type: ignore[attr-defined]
         return gradient, None, None, *[None] * len(inputs)
 
 
 class FactorHooks:
     """The hooks of one forward and backward pass.
 
-    With `probing`, a layer whose rule fails or whose shapes are unexpected is passed over. Its parameter's factors then
-    do not add up to its gradient, which is how the probe learns not to trust them.
+    With `probing`, a parameter with a use that no rule suits is handed on with no factors, which is how the probe
+    learns not to trust it. Otherwise such a use is an error.
     """
 
     def __init__(
-        self,
-        model: LanguageModel,
-        layer_parameters: Mapping[nn.Module, LayerParameters],
-        batch: Batch,
-        on_factors: FactorsCallback,
-        *,
-        probing: bool = False,
+        self, model: LanguageModel, watched: Layers, batch: Batch, on_factors: FactorsCallback, *, probing: bool = False
     ) -> None:
-        self._layer_parameters = layer_parameters
-        self._batch = batch
+        self._head = model.head
+        self._watched = watched
+        self._batch_layout = BatchLayout(batch)
         self._on_factors = on_factors
         self._probing = probing
-        self._head_modules = set(model.head.modules())
         # With every weight frozen, a layer's output gets a gradient only if it depends on something that needs one.
         # Every tap depends on this zero, so a backward pass to it goes through them all.
         self._anchor = torch.zeros((), device=model.device, requires_grad=True)
         # By parameter: how many of its uses still wait for their gradient, and the factors of those that have it.
         self._uses_waiting: Counter[str] = Counter()
-        self._uses_done: dict[str, list[Factor]] = {}
+        self._uses_done: dict[str, list[Factor]] = {name: [] for name in watched.parameters}
+        self._failed: set[str] = set()
         self._row_scales = torch.empty(0)
         self._is_going_back = False
 
     def run(self, forward: Callable[[], LossGradient], parameters: Sequence[Tensor] = ()) -> None:
         """Run both passes with the hooks in place. Autograd also differentiates any unfrozen `parameters`."""
+        watched = self._watched
         with ExitStack() as hooks, torch.enable_grad():
-            for module in self._layer_parameters:
-                hooks.enter_context(module.register_forward_hook(self._on_output))
+            for layer in watched.plain:
+                hooks.enter_context(layer.register_forward_hook(self._on_output))
+            hooks.enter_context(self._batch_layout.following(self._head, watched.experts))
+            hooks.enter_context(Tracker(self._batch_layout, self._tap).tracking(watched.tracked, watched.constants))
             self._backward(forward(), parameters)
-        # These parameters have a use that the loss does not depend on, and whose gradient therefore never came.
+        # These parameters have no use, or one that the loss does not depend on and whose gradient therefore never came.
         for name, uses in self._uses_done.items():
-            self._on_factors(name, uses, self._row_scales)
+            uses_or_zero = uses or [factors.zero(watched.parameters[name], len(self._row_scales))]
+            self._on_factors(name, uses_or_zero, self._row_scales)
 
     def _backward(self, start: LossGradient, parameters: Sequence[Tensor]) -> None:
         self._row_scales = start.row_scales
         self._is_going_back = True
-        start.backward([self._anchor, *parameters])
+        # Were autograd given a tracked parameter itself, the whole backward pass would count as an operation on it.
+        start.backward([get_gradient_edge(tensor) for tensor in (self._anchor, *parameters)])
 
-    def _tap(self, output: Tensor, inputs: Sequence[Tensor], on_gradient: TapCallback) -> Tensor:
-        """Return a layer's output, such that the backward pass calls `on_gradient` before it enters the layer."""
-        return _Tap.apply(output, self._anchor, on_gradient, *(tensor.detach() for tensor in inputs))
+    def _on_output(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        for name, parameter in self._watched.plain[layer].items():
+            use = Use(parameter, output, self._batch_layout)
+            output = self._tap(output, [Source(name)], partial(layers.recipe_for, layer, use, *inputs))
+        return output
 
-    def _on_output(self, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        layout = self._token_layout(module, inputs, output)
-        if layout is None and self._probing:
+    def _tap(self, output: Tensor, sources: Sequence[Source], make_recipe: Callable[[], Recipe]) -> Tensor:
+        """Return an output, such that the backward pass makes its sources' factors before it enters the operation."""
+        if not torch.is_grad_enabled():
             return output
-        if layout is None:
-            # The probe found that such a call adds nothing, as when DoRA runs a layer only to measure its weight.
-            return self._tap(output, [], partial(_refuse_gradient, module))
+        try:
+            recipe = make_recipe()
+        except (NoRuleError, TypeError) as error:
+            # It matters only if a gradient comes. None does when DoRA runs a layer just to measure its weight.
+            return _Tap.apply(output, self._anchor, partial(self._refuse, sources, str(error)))
         # A checkpointed block runs again in the backward pass. It must save the same tensors, but is no further use.
         if not self._is_going_back:
-            self._uses_waiting.update(self._layer_parameters[module].values())
-        return self._tap(output, inputs[:1], partial(self._on_gradient, module, layout))
+            self._uses_waiting.update(source.name for source in sources)
+        on_gradient = partial(self._on_gradient, sources, recipe.make_factor)
+        return _Tap.apply(output, self._anchor, on_gradient, *(tensor.detach() for tensor in recipe.held))
 
-    def _on_gradient(self, module: nn.Module, layout: TokenLayout, kept: Sequence[Tensor], gradient: Tensor) -> None:
-        (layer_input,) = kept
-        output_gradients = gradient.flatten(0, -2)
-        weight_rule = layers.rule_for(module)
-        assert weight_rule
-        for role, name in self._layer_parameters[module].items():
-            uses = self._uses_done.setdefault(name, [])
-            with suppress_rule_errors() if self._probing else nullcontext():
-                if role == "weight":
-                    inputs = layer_input.reshape(len(output_gradients), -1)
-                    uses.append(weight_rule(module, inputs, output_gradients, layout))
-                else:
-                    # A bias is added to every token's output, so its gradient is the sum of theirs.
-                    uses.append(Dense(layout.sum_by_row(output_gradients)))
+    def _on_gradient(self, sources: Sequence[Source], make_factor: Callable[..., Factor], *tensors: Tensor) -> None:
+        pulled: list[Factor] = []
+        with suppress_rule_errors() if self._probing else nullcontext():
+            factor = make_factor(*tensors)
+            pulled = [source.pull_back(factor) for source in sources]
+        if not pulled:
+            self._refuse(sources, "its rule failed")
+            return
+        for source, own_factor in zip(sources, pulled, strict=True):
+            name = source.name
+            if name in self._failed:
+                continue
+            self._uses_done[name].append(own_factor)
             self._uses_waiting[name] -= 1
             if not self._uses_waiting[name]:
                 self._on_factors(name, self._uses_done.pop(name), self._row_scales)
 
-    def _token_layout(self, module: nn.Module, inputs: tuple[object, ...], output: object) -> TokenLayout | None:
-        """Return how the tokens of one call of a layer divide into rows, or None if its shapes do not show that."""
-        if not (inputs and isinstance(inputs[0], Tensor) and isinstance(output, Tensor) and output.ndim >= 3):
-            return None
-        token_shape = output.shape[:-1]
-        if inputs[0].shape[: len(token_shape)] != token_shape:
-            return None
-        batch = self._batch
-        tokens = token_shape.numel()
-
-        if module in self._head_modules:
-            counts = batch.outputs_per_row
-            return TokenLayout(counts, output.device) if tokens == sum(counts) else None
-        if batch.packing:
-            if output.shape[:2] != batch.ids.shape:
-                return None
-            # A layer that acts on each attention head, such as a query's norm, has several vectors for each token.
-            vectors_per_token = tokens // batch.ids.numel()
-            return TokenLayout([vectors_per_token * count for count in batch.packing.tokens_per_row], output.device)
-        if len(output) != len(batch.ids):
-            return None
-        tokens_per_line = tokens // len(batch.ids)
-        counts = [tokens_per_line * len(row) for row in batch.inputs]
-        line_lengths = [len(sequence.ids) for row in batch.inputs for sequence in row]
-        return TokenLayout(counts, output.device, line_lengths if token_shape == batch.ids.shape else None)
+    def _refuse(self, sources: Sequence[Source], reason: str, *_tensors: Tensor) -> None:
+        """Report that a gradient has come to a use with no rule."""
+        if not self._probing:
+            raise NoRuleError(f"{sources[0].name} is used in a way that the probe did not meet: {reason}")
+        for source in sources:
+            self._failed.add(source.name)
+            self._uses_done.pop(source.name, None)
+            self._on_factors(source.name, [], self._row_scales)
 
 
 @contextmanager
@@ -168,7 +159,3 @@ def suppress_rule_errors() -> Iterator[None]:
         # On a CPU, torch reports a lack of memory as a plain RuntimeError.
         if "allocate memory" in str(error):
             raise
-
-
-def _refuse_gradient(module: nn.Module, _inputs: Sequence[Tensor], _gradient: Tensor) -> None:
-    raise AssertionError(f"{type(module).__name__} changed the shape of its input")

@@ -1,87 +1,81 @@
-"""The layers whose gradients factor, and for each a rule that gives the factors of its weight's gradient.
+"""Finds where the fast path must watch a network to see every use of some parameters.
 
-A rule is given a layer's inputs, [tokens, input width], and the loss's gradients at its outputs, [tokens, output
-width]. To put another kind of layer on the fast path, add a rule to `rule_for`. The probe checks it on every model.
+Plain linear layers and embeddings hold most weights, and are watched by a hook on the layer, which leaves their code
+and its speed alone. Any other parameter is tracked through the operations on it, as `tracking.py` describes. Both ways
+end in the rules of `operations.py`.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from rowsift_services.modeling.gradients.factors import Dense, Factor, Lookup, Outer, TokenLayout
-from rowsift_services.modeling.precision import upcast
-
-# Takes the layer, which is of the type that the rule is for, its inputs, its outputs' gradients, and their layout.
-Rule = Callable[[Any, Tensor, Tensor, TokenLayout], Factor]
-# The full names of a layer's chosen parameters, by their role in it: "weight" or "bias".
-LayerParameters = dict[str, str]
+from rowsift_services.modeling.gradients import operations
+from rowsift_services.modeling.gradients.operations import Recipe, Use
 
 
-def find_layers(network: nn.Module, parameters: Mapping[str, nn.Parameter]) -> dict[nn.Module, LayerParameters]:
-    """Return the layers that have a rule and hold any of some parameters. A tied parameter is in several."""
+@dataclass(frozen=True)
+class Layers:
+    """Where some parameters are used."""
+
+    parameters: Mapping[str, nn.Parameter]
+    # The plain layers, each with those of the parameters that it holds, by name. A tied parameter is in several.
+    plain: dict[nn.Module, dict[str, nn.Parameter]]
+    # The other parameters, by name.
+    tracked: dict[str, nn.Parameter]
+    # Parameters that were not chosen, but that an adapter combines with chosen ones before any token meets them.
+    constants: list[nn.Parameter]
+    # The layers of experts that hold tracked parameters.
+    experts: list[nn.Module]
+
+    def __bool__(self) -> bool:
+        return bool(self.parameters)
+
+
+def find_layers(network: nn.Module, parameters: Mapping[str, nn.Parameter]) -> Layers:
+    """Return where some parameters are used. It is a guess until the probe has checked it."""
     names = {id(parameter): name for name, parameter in parameters.items()}
-    found = {}
+    tracked: dict[int, nn.Parameter] = {}
     for module in network.modules():
-        roles = {
-            role: names[id(parameter)]
-            for role, parameter in module.named_parameters(recurse=False)
-            if id(parameter) in names and role in ("weight", "bias")
-        }
-        if roles and rule_for(module):
-            found[module] = roles
-    return found
+        # peft's `target_parameters` adds an adapter to a weight itself, and never calls the adapter's layers.
+        is_adapted_weight = hasattr(module, "parameter_name")
+        own = {id(parameter): parameter for parameter in module.parameters(recurse=is_adapted_weight)}
+        if not _is_plain(module) and any(key in names for key in own):
+            tracked |= {key: parameter for key, parameter in own.items() if is_adapted_weight or key in names}
+
+    plain = {}
+    for module in filter(_is_plain, network.modules()):
+        keys = (id(parameter) for parameter in module.parameters(recurse=False))
+        if own_names := [names[key] for key in keys if key in names and key not in tracked]:
+            plain[module] = {name: parameters[name] for name in own_names}
+    return Layers(
+        parameters=parameters,
+        plain=plain,
+        tracked={names[key]: parameter for key, parameter in tracked.items() if key in names},
+        constants=[parameter for key, parameter in tracked.items() if key not in names],
+        experts=[module for module in expert_layers(network) if any(id(own) in tracked for own in module.parameters())],
+    )
 
 
-def rule_for(module: nn.Module) -> Rule | None:
-    """Return the rule that a layer's type suggests, if any. It is a guess until the probe has checked it."""
-    if isinstance(module, nn.Linear):
-        return _linear
-    if isinstance(module, Conv1D):
-        return _transposed_linear
-    if isinstance(module, nn.Embedding):
-        return _embedding
-    if isinstance(module, nn.LayerNorm):
-        return _layer_norm
-    # Every architecture in transformers has a class of its own for this.
-    if type(module).__name__.endswith("RMSNorm"):
-        return _rms_norm
-    return None
+def expert_layers(network: nn.Module) -> list[nn.Module]:
+    """Return the modules that hold a layer's experts, as stacks of matrices."""
+    named_so = (module for module in network.modules() if type(module).__name__.endswith("Experts"))
+    return [module for module in named_so if any(own.ndim == 3 for own in module.parameters(recurse=False))]
 
 
-def _linear(_layer: nn.Linear, inputs: Tensor, output_gradients: Tensor, layout: TokenLayout) -> Factor:
-    return Outer(output_gradients, inputs, layout)
+def recipe_for(layer: nn.Module, use: Use, inputs: Tensor) -> Recipe:
+    """Return the recipe for one parameter of a plain layer that has just run."""
+    if isinstance(layer, nn.Embedding):
+        # Gemma's embedding multiplies its output by a constant.
+        scale = getattr(layer, "embed_scale", 1)
+        return operations.embedding(use, inputs, layer.weight, layer.padding_idx, scale=scale)
+    assert isinstance(layer, nn.Linear | Conv1D)
+    rule = operations.linear if isinstance(layer, nn.Linear) else operations.transposed_linear
+    return rule(use, inputs, layer.weight, layer.bias)
 
 
-def _transposed_linear(_layer: Conv1D, inputs: Tensor, output_gradients: Tensor, layout: TokenLayout) -> Factor:
-    return Outer(inputs, output_gradients, layout, transposed=True)
-
-
-def _embedding(layer: nn.Embedding, ids: Tensor, output_gradients: Tensor, layout: TokenLayout) -> Factor:
-    ids = ids.flatten()
-    if layer.padding_idx is not None:
-        # torch gives the padding token's row no gradient.
-        output_gradients = output_gradients * (ids != layer.padding_idx)[:, None]
-    # Gemma's embedding multiplies its output by a constant.
-    return Lookup(ids, output_gradients * getattr(layer, "embed_scale", 1), layout)
-
-
-def _layer_norm(layer: nn.LayerNorm, inputs: Tensor, output_gradients: Tensor, layout: TokenLayout) -> Factor:
-    """Return a layer norm's per-row gradients.
-
-    The weight multiplies the normalised input, entry by entry, so its gradient is that times the output's.
-    """
-    normalised = nn.functional.layer_norm(inputs, inputs.shape[-1:], eps=layer.eps)
-    return Dense(layout.sum_by_row(output_gradients * normalised))
-
-
-def _rms_norm(layer: nn.Module, inputs: Tensor, output_gradients: Tensor, layout: TokenLayout) -> Factor:
-    """As `_layer_norm`, with the input divided by its root mean square."""
-    inputs = upcast(inputs)
-    epsilon = getattr(layer, "variance_epsilon", getattr(layer, "eps", None))
-    if epsilon is None:
-        epsilon = torch.finfo(inputs.dtype).eps
-    inverse_rms = torch.rsqrt(inputs.square().mean(-1, keepdim=True) + epsilon)
-    return Dense(layout.sum_by_row(output_gradients * inputs * inverse_rms))
+def _is_plain(module: nn.Module) -> bool:
+    if isinstance(module, nn.Embedding) and hasattr(module, "embed_scale"):
+        return True
+    return type(module).forward in (nn.Linear.forward, Conv1D.forward, nn.Embedding.forward)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from rowsift_services.modeling import head, objectives
 from rowsift_services.modeling.batching import Batch
@@ -36,7 +37,7 @@ class LossGradient:
     # [rows], in float64.
     row_scales: Tensor
 
-    def backward(self, inputs: Sequence[Tensor]) -> None:
+    def backward(self, inputs: Sequence[Tensor] | Sequence[GradientEdge]) -> None:
         """Run as much of the backward pass as leads to some inputs."""
         if self.output.requires_grad:
             torch.autograd.backward(self.output, self.gradient, inputs=inputs)

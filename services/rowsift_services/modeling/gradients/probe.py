@@ -47,7 +47,7 @@ def find_slow_parameters(model: LanguageModel, parameters: Mapping[str, nn.Param
     needs_head = loss_gradient.includes_head(model, parameters.values())
     tolerance = _BFLOAT16_TOLERANCE if model.network.dtype == torch.bfloat16 else _TOLERANCE
     uses_by_name: dict[str, list[Factor]] = {}
-    fast = set()
+    is_fast: dict[str, bool] = {}
 
     def forward() -> LossGradient:
         start = loss_gradient.forward(model, batch, CROSS_ENTROPY, rows, needs_head)
@@ -61,14 +61,15 @@ def find_slow_parameters(model: LanguageModel, parameters: Mapping[str, nn.Param
     def compare(name: str, gradient: Tensor) -> None:
         # A layer's factors are complete before the backward pass enters it, and so before autograd has its gradient.
         uses = uses_by_name.pop(name, [])
-        if uses and _add_up_to(uses, gradient, tolerance):
-            fast.add(name)
+        is_fast[name] = bool(uses) and _add_up_to(uses, gradient, tolerance)
 
     hooks = FactorHooks(model, layers.find_layers(model.network, parameters), batch, keep_factors, probing=True)
     # TF32 rounds a product's inputs by more than the tolerance.
     with matmul.tf32(allowed=False), streaming_gradients(parameters, compare) as tensors:
         hooks.run(forward, tensors)
-    return [name for name in parameters if name not in fast]
+    # A parameter with no gradient is one that text never reaches, such as a vision tower's, unless it belongs to an
+    # expert that these few tokens happened to miss.
+    return [name for name in parameters if not is_fast.get(name, "expert" not in name)]
 
 
 def _sample_rows(vocabulary_size: int) -> list[Encoded]:

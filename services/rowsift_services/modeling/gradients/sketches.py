@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from rowsift_services.modeling.gradients.capture import Gradients
+from rowsift_services.modeling.gradients.experts import Routed
 from rowsift_services.modeling.gradients.factors import Dense, Factor, FactoredGradients, Lookup, Outer
 from rowsift_services.modeling.model import Advance, ignore_progress
 from rowsift_services.modeling.objectives import RowT
@@ -52,9 +53,8 @@ class Sketcher:
 
     def _shrink(self, use: Factor, parameter: FactoredGradients) -> Tensor:
         """Return one use's gradients, [rows, ...], with both sides shortened if the parameter is a matrix."""
-        if len(parameter.shape) != 2:
-            assert isinstance(use, Dense)
-            return use.values.float()
+        if len(parameter.shape) != 2 or isinstance(use, Routed):
+            return use.form(_ALL_ROWS, parameter.shape).float()
         if isinstance(use, Dense):
             narrow = self._shrink_side(use.values, parameter, 1)
             return self._shrink_side(narrow.mT, parameter, 0).mT

@@ -41,11 +41,11 @@ def random_projection(seed: int, name: str, width: int, max_width: int) -> NDArr
 
 def projections_on_device(shard: Shard, seed: int) -> Callable[[str, int, int], "Tensor"]:
     """Return `random_projection` for one seed, as a function that copies each matrix to the model's device once."""
-    import torch
+    from rowsift_services.modeling.devices import to_device
 
     @cache
     def projection(name: str, width: int, max_width: int) -> "Tensor":
-        return torch.as_tensor(random_projection(seed, name, width, max_width), device=shard.model.device)
+        return to_device(random_projection(seed, name, width, max_width), shard.model.device)
 
     return projection
 

@@ -12,6 +12,7 @@ reads the rows' features from the model, and `_fusion_math` does the arithmetic.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,11 +26,12 @@ from rowsift_services.scoring.methods._common import (
     SCORING_PASS,
     UNPOOLED_AGGREGATES,
     WHITENING_PASS,
+    generator_for,
 )
 from rowsift_services.scoring.methods._fusion_math import GRADIENTS, LENGTHS, STATES, TOKENS
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Size, Tensor
 
 _SAMPLE_POSITIONS = "sample/positions"
 _SAMPLE_SCORES = "sample/scores"
@@ -70,6 +72,14 @@ class Fusion(Method):
             Pass(SCORING_PASS, self._score),
         ]
 
+    def draw_expert_signs(self, parameter: str, shape: Sequence[int]) -> NDArray[np.int8]:
+        """Return the random signs with which a layer's experts' squares, [experts, side, side], are added into one.
+
+        The sum is a random projection of all of them together. In its dot products, what two rows do to different
+        experts cancels on average. It is as small as a dense layer's square, however many experts there are.
+        """
+        return 2 * generator_for(self.seed, f"{parameter} experts").integers(2, size=shape, dtype=np.int8) - 1
+
     def _read_sample(self, shard: Shard) -> Arrays:
         return {**self._read_features(shard), _SAMPLE_POSITIONS: np.array(shard.positions)}
 
@@ -107,24 +117,36 @@ class Fusion(Method):
 
     def _read_features(self, shard: Shard) -> Arrays:
         """Return the rows' projected gradients, projected hidden states and tokens, laid out for `_fusion_math`."""
-        if all(parameter.ndim != 2 for parameter in shard.parameters.values()):
+        from rowsift_services.modeling.devices import to_device
+
+        if not any(_holds_matrices(parameter.shape) for parameter in shard.parameters.values()):
             raise InputError("fusion reads the gradients of matrices, and --parameters chooses none. Give all-linear.")
         blocks: dict[str, Tensor] = {}
         projection = _whitening.projections_on_device(shard, self.seed)
 
+        @cache
+        def on_device(rows: tuple[int, ...]) -> "Tensor":
+            return to_device(rows, shard.model.device)
+
+        @cache
+        def expert_signs(name: str, shape: "Size") -> "Tensor":
+            return to_device(self.draw_expert_signs(name, shape), shard.model.device)
+
         def store(block: str, rows: list[int], values: "Tensor") -> None:
             if block not in blocks:
                 blocks[block] = values.new_zeros(len(shard.positions), values.shape[1])
-            blocks[block][rows] = values
+            blocks[block][on_device(tuple(rows))] = values
 
         def store_gradients(gradients: RowGradients) -> None:
-            """Project a weight matrix's gradients to a square. Biases and norms are left out."""
-            if len(gradients.shape) != 2:
+            """Project a weight's gradients to a square. Biases and norms are left out."""
+            if not _holds_matrices(gradients.shape):
                 return
-            left = projection(f"{gradients.name} 0", gradients.shape[0], self.side)
-            right = projection(f"{gradients.name} 1", gradients.shape[1], self.side)
-            for rows, values in gradients.projected(left, right).formed():
-                store(f"{GRADIENTS}/{gradients.name}", rows, values.flatten(1))
+            left = projection(f"{gradients.name} 0", gradients.shape[-2], self.side)
+            right = projection(f"{gradients.name} 1", gradients.shape[-1], self.side)
+            for rows, squares in gradients.projected(left, right).formed():
+                if len(gradients.shape) == 3:
+                    squares = (squares * expert_signs(gradients.name, squares.shape[1:])).sum(1)
+                store(f"{GRADIENTS}/{gradients.name}", rows, squares.flatten(1))
 
         def store_states(rows: list[int], layers: Sequence["Tensor"]) -> None:
             for layer in _whitening.spaced_layers(len(layers)):
@@ -139,6 +161,11 @@ class Fusion(Method):
             TOKENS: np.concatenate(token_ids),
             LENGTHS: np.array([len(ids) for ids in token_ids]),
         }
+
+
+def _holds_matrices(shape: Sequence[int]) -> bool:
+    """Return whether a parameter is a matrix or a stack of experts. A convolution's [channels, 1, n] is not."""
+    return len(shape) == 2 or (len(shape) == 3 and min(shape[1:]) > 1)
 
 
 def _concatenate(first: Arrays, second: Arrays) -> Arrays:
