@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property
 from typing import TypedDict
 
@@ -15,6 +14,7 @@ from rowsift_services.data.tables import DatasetRow
 from rowsift_services.data.turns import Turn, with_system
 from rowsift_services.evaluation.base_job import BaseEvaluateHandler
 from rowsift_services.evaluation.items import ItemResult
+from rowsift_services.runtime.chat import ChatClient, NotAChatAnswer
 from rowsift_services.runtime.endpoints import Endpoint, RequestRefused, map_in_threads
 from rowsift_services.runtime.failures import Interrupted
 from rowsift_services.runtime.store.store import canonical_json, digest_of
@@ -36,35 +36,6 @@ class _StoredReply(TypedDict):
     cut_off: bool
     # Notices, each of which continues a sentence about the endpoint.
     remarks: list[str]
-
-
-class _ChatClient:
-    """Asks an endpoint for replies: greedy ones, unless the model turns that down, as reasoning models do."""
-
-    def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint
-        self._takes_temperature = True
-
-    def ask(self, body: dict[str, object], waiting: Callable[[], None]) -> _StoredReply:
-        """Return the reply to one request. It is empty if the endpoint refuses this item alone."""
-        is_greedy = self._takes_temperature
-        sampling = {"temperature": 0} if is_greedy else {}
-        try:
-            answer = self.endpoint.post("chat/completions", {**body, **sampling}, waiting)
-        except RequestRefused as refusal:
-            if is_greedy and refusal.param == "temperature":
-                self._takes_temperature = False
-                return self.ask(body, waiting)
-            return _reply_for_refusal(refusal)
-        with suppress(LookupError, TypeError, AttributeError):
-            choice = answer["choices"][0]
-            text = choice["message"].get("content") or ""
-            if isinstance(text, str):
-                remarks = [] if is_greedy else ["does not take temperature 0, so its answers are samples"]
-                return {"text": text, "cut_off": choice.get("finish_reason") in _UNFINISHED_REASONS, "remarks": remarks}
-        raise PreconditionError(
-            f"{self.endpoint.noun} does not answer as OpenAI's chat API does. Check {self.endpoint.prefix}_URL."
-        )
 
 
 class AskEndpointHandler(BaseEvaluateHandler):
@@ -96,10 +67,10 @@ class AskEndpointHandler(BaseEvaluateHandler):
         summary["endpoint_model"] = self._client.endpoint.model
 
     @cached_property
-    def _client(self) -> _ChatClient:
+    def _client(self) -> ChatClient:
         endpoint = Endpoint(self.spec.endpoint or "")
         self.check_versions(endpoint.noun, outside=endpoint.identity)
-        return _ChatClient(endpoint)
+        return ChatClient(endpoint)
 
     def _make_messages(self, row: Question | Conversation) -> list[Turn]:
         if isinstance(row, Question):
@@ -112,6 +83,7 @@ class AskEndpointHandler(BaseEvaluateHandler):
         """Return the stored reply to each conversation, and ask the endpoint for those that have none."""
         client = self._client
         salt = self.job.request()["salt"]
+        max_tokens = self.spec.max_new_tokens or _DEFAULT_NEW_TOKENS
         stopped = threading.Event()
 
         def raise_if_stopped() -> None:
@@ -119,11 +91,11 @@ class AskEndpointHandler(BaseEvaluateHandler):
                 raise Interrupted("The job has stopped.")
 
         def get_reply(messages: list[Turn]) -> _StoredReply:
-            body = {"messages": messages, "max_completion_tokens": self.spec.max_new_tokens or _DEFAULT_NEW_TOKENS}
+            body = {"messages": messages, "max_completion_tokens": max_tokens}
             # Replies cost money, so they outlive the job: another limit or grader asks only for what is new.
             key = f"replies/{digest_of(canonical_json([client.endpoint.identity, body, salt]))}"
             if not self.store.exists(key):
-                self.store.create(key, canonical_json(client.ask(body, raise_if_stopped)))
+                self.store.create(key, canonical_json(_ask(client, messages, max_tokens, raise_if_stopped)))
             return self.store.read_json(key)
 
         def report(done: int) -> None:
@@ -134,6 +106,21 @@ class AskEndpointHandler(BaseEvaluateHandler):
             return map_in_threads(get_reply, conversations, _CONCURRENT_REQUESTS, report)
         finally:
             stopped.set()
+
+
+def _ask(client: ChatClient, messages: list[Turn], max_tokens: int, on_wait: Callable[[], None]) -> _StoredReply:
+    """Return the greedy reply, or a sample if the model allows no other. It is empty if this item alone is refused."""
+    endpoint = client.endpoint
+    try:
+        reply = endpoint.retry(lambda: client.ask(messages, max_tokens, {"temperature": 0}, on_wait))
+    except RequestRefused as refusal:
+        return _reply_for_refusal(refusal)
+    except NotAChatAnswer:
+        raise PreconditionError(
+            f"{endpoint.noun} does not answer as OpenAI's chat API does. Check {endpoint.prefix}_URL."
+        ) from None
+    remarks = ["does not take temperature 0, so its answers are samples"] if reply.dropped_options else []
+    return {"text": reply.text, "cut_off": reply.finish_reason in _UNFINISHED_REASONS, "remarks": remarks}
 
 
 def _question_turn(row: Question, *, has_grader: bool) -> Turn:

@@ -26,12 +26,14 @@ Result = TypeVar("Result")
 TOO_SLOW = "is too slow"
 UNREACHABLE = "cannot be reached"
 
+# A model may reason at length before it answers.
+ANSWER_SECONDS = 600
+# The longest wait that a server may ask for.
+LONGEST_DELAY_SECONDS = 120
+
 _RETRIES = 4
 _FIRST_DELAY_SECONDS = 0.5
-_LONGEST_DELAY_SECONDS = 120
 _CONNECT_SECONDS = 10
-# A model may reason at length before it answers.
-_ANSWER_SECONDS = 600
 # How often a wait looks whether its job has been cancelled.
 _POLL_SECONDS = 0.25
 
@@ -66,7 +68,6 @@ class RequestRefused(Exception):
     def __init__(self, message: str, failure: RequestFailure) -> None:
         super().__init__(message)
         self.code = failure.code
-        self.param = failure.param
 
 
 class ApiServer:
@@ -214,57 +215,60 @@ class Endpoint:
             raise PreconditionError(
                 f"There is no endpoint {name!r}. Set {self.prefix}_URL and _MODEL where the services run."
             )
-        self.address = ApiServer(url, os.environ.get(f"{self.prefix}_KEY"), f"{self.prefix}_URL")
+        self._address = ApiServer(url, os.environ.get(f"{self.prefix}_KEY"), f"{self.prefix}_URL")
         self.model = os.environ.get(f"{self.prefix}_MODEL", "")
         # A server's default model changes, and stored results would then be mixed with new ones.
         if not self.model:
             raise PreconditionError(f"{self.noun} has no model. Set {self.prefix}_MODEL where the services run.")
         # Two servers may give one name to different weights.
-        self.identity = f"{self.model} {digest_of(self.address.url.encode())[:16]}"
+        self.identity = f"{self.model} {digest_of(self._address.url.encode())[:16]}"
         requests_per_minute = Setting(f"{self.prefix}_RPM", 0)
         self._gap_seconds = 60 / requests_per_minute() if os.environ.get(requests_per_minute.name) else 0
         self._rate_limiter = _rate_limiters[self.prefix]
 
-    def wait_for_rate_limit(self, on_wait: Callable[[], None]) -> None:
-        """Wait until the next request may be sent."""
+    def send(
+        self, path: str, body: Mapping[str, object], on_wait: Callable[[], None], seconds: float = ANSWER_SECONDS
+    ) -> requests.Response:
+        """Send one request, once the rate limit allows it. A wait that the server asks for holds back every job."""
         self._rate_limiter.acquire(self._gap_seconds, on_wait)
-
-    def post(self, path: str, body: Mapping[str, object], on_wait: Callable[[], None]) -> Any:
-        """Return the answer's JSON, or None if it is not JSON. A transient failure holds back every job's requests."""
-
-        def attempt() -> requests.Response:
-            self.wait_for_rate_limit(on_wait)
-            try:
-                return self.address.request(path, {"model": self.model, **body}, _ANSWER_SECONDS)
-            except RequestFailure as failure:
-                self._raise_unless_worth_retrying(failure)
-                raise
-
         try:
-            response = with_retries(
+            return self._address.request(path, {"model": self.model, **body}, seconds)
+        except RequestFailure as failure:
+            self._raise_if_no_request_can_succeed(failure)
+            if failure.transient and failure.retry_after:
+                self._rate_limiter.hold_back(failure.retry_after)
+            raise
+
+    def retry(self, attempt: Callable[[], Result]) -> Result:
+        """Return `attempt()`, which calls `send`. After a transient failure, hold back every job and try again."""
+        try:
+            return with_retries(
                 attempt, retries=_RETRIES, first_delay=_FIRST_DELAY_SECONDS, wait=self._rate_limiter.hold_back
             )
         except RequestFailure as failure:
+            if not failure.transient:
+                message = f"{self.noun} {failure}: {failure.detail!r}. Check {self.prefix}_URL and {self.prefix}_MODEL"
+                raise RequestRefused(message, failure) from None
             remedy = f"with a lower {self.prefix}_RPM" if failure.status == 429 else "when it is well"
             raise UnavailableError(
                 f"{self.noun} still {failure} after {_RETRIES + 1} tries. Run the command again {remedy}; finished "
                 "work is kept."
             ) from None
+
+    def post(self, path: str, body: Mapping[str, object], on_wait: Callable[[], None]) -> Any:
+        """Send a request with retries, and return the answer's JSON, or None if it is not JSON."""
+        response = self.retry(lambda: self.send(path, body, on_wait))
         try:
             return response.json()
         except ValueError:
             return None
 
-    def _raise_unless_worth_retrying(self, failure: RequestFailure) -> None:
+    def _raise_if_no_request_can_succeed(self, failure: RequestFailure) -> None:
         if failure.status in (401, 403):
             raise PreconditionError(f"{self.noun} refuses its key. Correct {self.prefix}_KEY where the services run.")
         if failure.code == "insufficient_quota":
             raise PreconditionError(f"{self.noun} has used up its quota. Add to it, and run the command again.")
-        if not failure.transient:
-            raise RequestRefused(
-                f"{self.noun} {failure}: {failure.detail!r}. Check {self.prefix}_URL and {self.prefix}_MODEL", failure
-            )
-        if failure.retry_after is not None and failure.retry_after > _LONGEST_DELAY_SECONDS:
+        if failure.transient and (failure.retry_after or 0) > LONGEST_DELAY_SECONDS:
             raise UnavailableError(
                 f"{self.noun} {failure}, and asks for a wait of {failure.retry_after:,.0f} seconds. Run the command "
                 "again after that; finished work is kept."

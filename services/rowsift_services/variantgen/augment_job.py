@@ -28,8 +28,8 @@ from rowsift_services.runtime.store import models
 from rowsift_services.runtime.store.ids import DatasetId, ModelId
 from rowsift_services.variantgen import backends
 from rowsift_services.variantgen.generation import Backend, Completion, GenerationRequest
+from rowsift_services.variantgen.hosted import EndpointBackend
 from rowsift_services.variantgen.quota_scheduler import Attempt, QuotaScheduler
-from rowsift_services.variantgen.remote import EndpointBackend
 from rowsift_services.variantgen.rounds import RoundRunner
 from rowsift_services.variantgen.summary import describe_shortfalls, summarize_total, summarize_types
 from rowsift_services.variants import audit, catalog, records

@@ -1,9 +1,10 @@
-"""The back ends that generate through a server that speaks OpenAI's API, with many requests at once.
+"""What the back ends share that generate through a server that speaks OpenAI's API, with many requests at once.
 
 A request that keeps failing costs only its own attempt at a variant, and does not end the job.
 """
 
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
@@ -13,18 +14,19 @@ from requests import JSONDecodeError, Response
 
 from rowsift.errors import PreconditionError
 from rowsift_services.runtime import endpoints, settings
-from rowsift_services.runtime.endpoints import ApiServer, Endpoint, RequestFailure
+from rowsift_services.runtime.endpoints import ApiServer, RequestFailure
 from rowsift_services.variantgen.generation import Completion, GenerationRequest, OnProgress
 
 _RETRIES = 3
 _FIRST_DELAY_SECONDS = 1
 
+NOT_THE_API = Completion(failure="the generator's server does not answer as OpenAI's API does", transient=True)
+
 
 class ApiChoice(TypedDict):
-    """The parts of an answer's choice that Rowsift reads. `text` is the completions API's, `message` the chat API's."""
+    """The parts of a choice in an answer of the completions API that Rowsift reads."""
 
     text: str
-    message: dict[str, str | None]
     finish_reason: NotRequired[str | None]
     logprobs: object
 
@@ -93,12 +95,14 @@ class HttpBackend:
 
         def send_pending() -> None:
             retries = next(retry_numbers)
-            sent = self._send_all([requests[index] for index in pending], report)
+            sent, asked_wait = self._send_all([requests[index] for index in pending], report)
             for index, completion in zip(pending, sent, strict=True):
                 completions[index] = replace(completion, retries=retries)
             pending[:] = [index for index in pending if completions[index].transient]
             if pending:
-                raise RequestFailure("has not answered every request", transient=True)
+                failure = RequestFailure("has not answered every request", transient=True)
+                failure.retry_after = asked_wait
+                raise failure
 
         def wait_and_recover(seconds: float) -> None:
             endpoints.sleep_cancellably(seconds, report)
@@ -113,9 +117,15 @@ class HttpBackend:
             self.failure_detail = failure.detail or self.failure_detail
         return [completions[index] for index in range(len(requests))]
 
-    def _send_all(self, requests: list[GenerationRequest], report: Callable[[int], None]) -> list[Completion]:
-        """Send each request once. A failure becomes a completion with no text."""
+    def _send_all(
+        self, requests: list[GenerationRequest], report: Callable[[int], None]
+    ) -> tuple[list[Completion], float | None]:
+        """Send each request once, and return the completions and how much longer the server has asked to be left.
+
+        A failure becomes a completion with no text.
+        """
         has_timed_out = threading.Event()
+        retry_times: list[float] = []
 
         def try_sending(request: GenerationRequest) -> Completion:
             try:
@@ -126,42 +136,12 @@ class HttpBackend:
             except RequestFailure as failure:
                 if str(failure) == endpoints.TOO_SLOW:
                     has_timed_out.set()
+                if failure.retry_after is not None:
+                    retry_times.append(time.monotonic() + min(failure.retry_after, endpoints.LONGEST_DELAY_SECONDS))
                 self.failure_detail = failure.detail or self.failure_detail
                 return Completion(failure=describe_failure(failure), transient=failure.transient)
             except (JSONDecodeError, LookupError, TypeError, AttributeError):
-                return Completion(failure="the generator's server does not answer as OpenAI's API does", transient=True)
+                return NOT_THE_API
 
-        return endpoints.map_in_threads(try_sending, requests, self.concurrency, report)
-
-
-class EndpointBackend(HttpBackend):
-    """Generates with the hosted model of an endpoint that the operator has named."""
-
-    def __init__(self, endpoint: Endpoint, notice: Callable[[str], None]) -> None:
-        super().__init__(notice)
-        self._endpoint = endpoint
-        self._takes_schemas = True
-
-    def send(self, request: GenerationRequest) -> Completion:
-        """Ask the chat API for a reply in the schema, or for any reply if the endpoint turns schemas down."""
-        body: dict[str, object] = {
-            "model": self._endpoint.model,
-            "messages": request.prompt.as_single_turn(),
-            "max_tokens": request.max_tokens,
-            "temperature": request.temperature,
-            "seed": request.seed,
-        }
-        if self._takes_schemas:
-            schema = {"name": "variant", "schema": request.schema, "strict": True}
-            body["response_format"] = {"type": "json_schema", "json_schema": schema}
-        self._endpoint.wait_for_rate_limit(lambda: None)
-        try:
-            answer: ApiAnswer = call(self._endpoint.address, "chat/completions", body).json()
-        except RequestFailure as failure:
-            blames_schema = "response_format" in failure.detail or "schema" in failure.detail
-            if not ("response_format" in body and blames_schema):
-                raise
-            self._takes_schemas = False
-            self._notice("The endpoint does not take JSON schemas, so its output is not constrained.")
-            return self.send(request)
-        return make_completion(answer, answer["choices"][0]["message"]["content"])
+        completions = endpoints.map_in_threads(try_sending, requests, self.concurrency, report)
+        return completions, max(0, max(retry_times) - time.monotonic()) if retry_times else None

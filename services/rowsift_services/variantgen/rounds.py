@@ -28,16 +28,16 @@ class _Draft:
         """Build and check the variant. If it passes, the attempt is accepted until a verifier says otherwise."""
         completion = self.completion
         attempt = Attempt(self.row, self.type, "accepted")
-        if completion and completion.failure:
-            return replace(attempt, outcome="no_reply", reason=completion.failure, retries=completion.retries)
         if completion:
             attempt = replace(
                 attempt,
-                reply=completion.text,
                 prompt_tokens=completion.prompt_tokens,
                 written_tokens=completion.written_tokens,
                 retries=completion.retries,
             )
+            if completion.failure:
+                return replace(attempt, outcome="no_reply", reason=completion.failure)
+            attempt = replace(attempt, reply=completion.text)
         built = checks.build_variant(self.type, self.original, self.plan, attempt.reply or "", self.random)
         if isinstance(built, str):
             reason = "the reply was still going at its limit" if completion and completion.cut_off else built

@@ -113,6 +113,14 @@ def test_a_model_that_takes_no_temperature_is_asked_without(client, hosted):
     assert (result.summary["right"], "its answers are samples" in result.notices[0]) == (3, True)
 
 
+def test_a_server_that_knows_only_max_tokens_is_given_that(client, hosted):
+    refusal = {"detail": [{"type": "extra_forbidden", "loc": ["body", "max_completion_tokens"]}]}
+    hosted.answer = lambda body: (422, refusal) if "max_completion_tokens" in body else said("B")
+    result = client.eval(items("Old", 3), MODEL, max_new_tokens=50)
+    assert (result.summary["right"], result.notices) == (3, [])
+    assert [(body["max_tokens"], body["temperature"]) for body in hosted.seen if "max_tokens" in body] == [(50, 0)] * 3
+
+
 def test_requests_keep_to_the_rate_that_is_set(hosted, monkeypatch):
     for name, value in {"URL": hosted.url, "MODEL": "m", "RPM": "600"}.items():
         monkeypatch.setenv(f"ROWSIFT_ENDPOINT_SLOW_{name}", value)

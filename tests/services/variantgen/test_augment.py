@@ -131,6 +131,22 @@ def test_a_request_that_is_refused_is_in_no_pass_rate(augment, hosted):
     assert (summary["outcomes"]["no_reply"], summary["retries"], summary["pass_rate"]["value"]) == (1, 0, 1)
 
 
+def test_a_reasoning_model_writes_variants_and_its_unfinished_thoughts_are_in_no_pass_rate(augment, hosted):
+    def answer(body):
+        for name in ("max_tokens", "temperature"):
+            if name in body:
+                return 400, {"error": {"message": "Unsupported.", "param": name}}
+        has_room = body["max_completion_tokens"] > 3000 and "box" not in str(body)
+        return questions.well_written(body) if has_room else questions.chat("", "length")
+
+    hosted.answer = answer
+    built = augment(ORIGINALS[:5], types="causal", attempts=1)
+    assert built.summary["reasons"] == {"the model was still reasoning at its limit": 1}
+    assert (built.summary["rows"], built.summary["outcomes"]["no_reply"]) == (4, 1)
+    assert built.summary["structural_rate"]["value"] == 1
+    assert any("samples at its own" in notice for notice in built.notices)
+
+
 def test_an_endpoint_without_schemas_still_serves(augment, hosted):
     hosted.answer = lambda body: (
         (400, "response_format?") if "response_format" in body else questions.well_written(body)

@@ -11,7 +11,7 @@ import rowsift
 from rowsift.errors import PreconditionError
 from rowsift.v1 import variantgen_pb2, variantgen_pb2_grpc
 from rowsift_services.runtime import endpoints
-from rowsift_services.variantgen import remote, vllm
+from rowsift_services.variantgen import vllm
 from rowsift_services.variantgen.generation import GenerationRequest
 from rowsift_services.variants.prompts import Prompt
 from tests import questions, support
@@ -97,12 +97,10 @@ def test_a_slow_server_costs_a_bounded_number_of_time_outs(hosted, tmp_path, mon
     assert sum("seed" in request for request in hosted.seen) == 4
 
 
-def test_a_hosted_generator_keeps_to_its_endpoints_rate(hosted, monkeypatch):
-    for name, value in {"URL": hosted.url, "MODEL": "m", "RPM": "600"}.items():
-        monkeypatch.setenv(f"ROWSIFT_ENDPOINT_PACED_{name}", value)
-    hosted.answer, started = lambda _: questions.chat("{}"), time.monotonic()
-    replies = remote.EndpointBackend(endpoints.Endpoint("paced"), lambda _: None).generate(
-        [REQUEST] * 4, lambda _: None
-    )
-    assert [reply.text for reply in replies] == ["{}"] * 4
-    assert time.monotonic() - started >= 0.3
+def test_a_busy_sidecar_is_left_alone_for_as_long_as_it_asks(hosted, tmp_path, monkeypatch):
+    waits = []
+    monkeypatch.setattr(endpoints, "sleep_cancellably", lambda seconds, _: waits.append(seconds))
+    refusals = [(503, "busy", ("Retry-After", "30"))]
+    hosted.answer = lambda body: refusals.pop() if refusals and "seed" in body else well_behaved(body)
+    (reply,) = ready_backend(hosted, tmp_path).generate([REQUEST], lambda _: None)
+    assert (reply.text, waits) == ("{}", [pytest.approx(30, abs=10)])
