@@ -120,12 +120,13 @@ def target_inputs(sequences: Sequence[Encoded]) -> RowInputs:
 
 
 def group_by_length(
-    lengths: Sequence[int], budget: int, line_counts: Sequence[int] | None = None
+    lengths: Sequence[int], budget: int, line_counts: Sequence[int] | None = None, split_at: int | None = None
 ) -> Iterator[list[int]]:
     """Yield the indices of rows of similar length, so many that they fit in `budget` tokens once they are padded.
 
     A row takes one line, unless `line_counts` says otherwise. A row that is over the budget comes alone. The longest
-    come first, so that a batch that is too large for memory fails at the start.
+    come first, so that a batch that is too large for memory fails at the start. Rows of more than `split_at` tokens
+    are kept apart from the others.
     """
     group: list[int] = []
     lines = 0
@@ -135,7 +136,8 @@ def group_by_length(
             width = lengths[group[0]]
             is_full = (lines + new_lines) * width > budget
             wastes_padding = lengths[index] < _MIN_FILL * width and lines * width >= budget // 4
-            if is_full or wastes_padding:
+            is_across_split = split_at is not None and lengths[index] <= split_at < width
+            if is_full or wastes_padding or is_across_split:
                 yield group
                 group = []
                 lines = 0
@@ -146,7 +148,12 @@ def group_by_length(
 
 
 def padded_batches(
-    rows: Sequence[RowInputs], budget: int, device: torch.device, *, share_tokens: bool = False
+    rows: Sequence[RowInputs],
+    budget: int,
+    device: torch.device,
+    *,
+    share_tokens: bool = False,
+    split_at: int | None = None,
 ) -> Iterator[Batch]:
     """Yield padded batches of at most `budget` tokens, with a line for each sequence.
 
@@ -162,7 +169,7 @@ def padded_batches(
     lengths = [max(len(sequence.ids) for sequence in row) for row in first_rows]
     line_counts = [len(row) for row in first_rows]
 
-    for group in group_by_length(lengths, budget, line_counts):
+    for group in group_by_length(lengths, budget, line_counts, split_at):
         shape = (sum(line_counts[number] for number in group), lengths[group[0]])
         yield _pad([sharing_sets[number] for number in group], shape, device)
 

@@ -1,7 +1,7 @@
 """Greedy continuation of prompts, in batches."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,7 +12,8 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from rowsift.errors import InputError
-from rowsift_services.modeling import batching
+from rowsift_services.modeling import batching, neighbours
+from rowsift_services.modeling.devices import to_device
 from rowsift_services.modeling.loading.weights import Network
 from rowsift_services.modeling.model import NAN_MESSAGE, Advance, LanguageModel, ignore_progress
 
@@ -31,9 +32,14 @@ class Generated:
     cut_off: bool
 
 
-def token_budget(model: LanguageModel) -> int:
-    """Return the most tokens in a batch for generation. A model that cannot be padded takes one prompt at a time."""
-    return _BUDGET_FACTOR * model.batch_tokens if model.supports_left_padding else 1
+def prompt_batches(model: LanguageModel, lengths: Sequence[int], limits: Sequence[int]) -> Iterator[list[int]]:
+    """Yield the indices of prompts to continue together, each by up to its limit of tokens, the longest first."""
+    # A model that cannot be padded takes one prompt at a time.
+    budget = _BUDGET_FACTOR * model.batch_tokens if model.supports_left_padding else 1
+    for indices in neighbours.compatible_prompts(model.unwrapped.config, lengths, limits):
+        sizes = [lengths[index] + limits[index] for index in indices]
+        for group in batching.group_by_length(sizes, budget):
+            yield [indices[number] for number in group]
 
 
 def stop_token_ids(network: Network) -> list[int]:
@@ -74,8 +80,8 @@ def generate(
         return decoder.has_stopped(indices, ids[:, prompt_width:])
 
     results: dict[int, Generated] = {}
-    for indices in batching.group_by_length([len(prompt) + limit for prompt in prompts], token_budget(model)):
-        ids, attention_mask = _pad_left([prompts[index] for index in indices], padding, model.device)
+    for indices in prompt_batches(model, [len(prompt) for prompt in prompts], [limit] * len(prompts)):
+        ids, attention_mask = pad_left([prompts[index] for index in indices], padding, model.device)
         prompt_width = ids.shape[1]
         output = model.network.generate(
             input_ids=ids,
@@ -126,14 +132,16 @@ class _ReplyDecoder:
         return self.tokenizer.decode(shown, skip_special_tokens=False)
 
 
-def _pad_left(prompts: Sequence[NDArray[np.int32]], padding: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def pad_left(
+    prompts: Sequence[NDArray[np.int32] | list[int]], padding: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
     """Return the ids and the attention mask, both [prompts, width], with every prompt ending in the last column."""
-    ids = torch.full((len(prompts), max(map(len, prompts))), padding, device=device)
-    attention_mask = torch.zeros_like(ids)
+    ids = np.full((len(prompts), max(map(len, prompts))), padding, dtype=np.int64)
+    attention_mask = np.zeros_like(ids)
     for line, prompt in enumerate(prompts):
-        ids[line, -len(prompt) :] = torch.as_tensor(prompt)
+        ids[line, -len(prompt) :] = prompt
         attention_mask[line, -len(prompt) :] = 1
-    return ids, attention_mask
+    return to_device(ids, device, torch.long), to_device(attention_mask, device, torch.long)
 
 
 def _refuse_nan(_ids: Tensor, logits: Tensor) -> Tensor:

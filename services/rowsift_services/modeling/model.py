@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +14,19 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rowsift.errors import InputError
-from rowsift_services.modeling import batching, checkpointing, fused_attention, head, matmul, packed_attention, packing
+from rowsift_services.modeling import (
+    batching,
+    checkpointing,
+    fused_attention,
+    head,
+    matmul,
+    neighbours,
+    packed_attention,
+    packing,
+)
 from rowsift_services.modeling.batching import Batch, ModelInput, RowInputs
 from rowsift_services.modeling.devices import to_device
 from rowsift_services.modeling.encoding.encoder import Encoded
-from rowsift_services.modeling.library_internals import attention_implementation
 from rowsift_services.modeling.loading.quantization import is_quantized
 from rowsift_services.modeling.loading.weights import Network, load_causal_lm
 from rowsift_services.modeling.objectives import CROSS_ENTROPY, label_log_probs
@@ -106,27 +114,32 @@ class LanguageModel:
             model.batch_tokens = model.default_batch_tokens
         return model
 
-    @property
+    @cached_property
     def supports_left_padding(self) -> bool:
-        """Whether prompts can be padded on the left, as they must be to generate in batches.
-
-        Eager attention takes its softmax in float32, where float64's mask is infinite, and so padding gives NaN.
-        """
-        is_eager = attention_implementation(self.unwrapped.config) == "eager"
-        return not (is_eager and self.unwrapped.dtype == torch.float64)
+        """Whether prompts can be padded on the left, as they must be to generate in batches."""
+        return neighbours.ignores_left_padding(self.unwrapped)
 
     def batches(self, inputs: Sequence[ModelInput]) -> Iterator[Batch]:
         """Yield batches for forward passes, in which rows that start alike may share those tokens."""
         rows = [(sequence,) for sequence in inputs]
-        make_batches = packing.packed_batches if self._can_pack(rows) else batching.padded_batches
-        return make_batches(rows, self.batch_tokens, self.device, share_tokens=True)
+        if self._can_pack(rows):
+            return packing.packed_batches(rows, self.batch_tokens, self.device, share_tokens=True)
+        return self.padded_batches(rows, share_tokens=True)
 
     def gradient_batches(self, rows: Sequence[RowInputs]) -> Iterator[Batch]:
         """Yield batches in which every row has tokens of its own, and so a gradient of its own."""
         # Rows' gradients are worked on one length at a time. On a GPU, padding costs less than all those launches.
         should_pack = self.device.type != "cuda" and self._can_pack(rows)
-        make_batches = packing.packed_batches if should_pack else batching.padded_batches
-        return make_batches(rows, self.batch_tokens, self.device)
+        if should_pack:
+            return packing.packed_batches(rows, self.batch_tokens, self.device)
+        return self.padded_batches(rows)
+
+    def padded_batches(self, rows: Sequence[RowInputs], *, share_tokens: bool = False) -> Iterator[Batch]:
+        """Yield batches with a line for each sequence, in which no row changes another's result."""
+        split_at = neighbours.rope_switch(self.unwrapped.config)
+        return batching.padded_batches(
+            rows, self.batch_tokens, self.device, share_tokens=share_tokens, split_at=split_at
+        )
 
     def logits(self, batch: Batch) -> Tensor:
         """Return the logits at the batch's positions, [outputs, vocabulary]."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
 
 from rowsift_services.modeling.library_internals import attention_implementation, set_attention_implementation
+from rowsift_services.modeling.neighbours import rope_switch
 
 # A model that mixes tokens anywhere but in attention, or that counts them, would go wrong in silence. So only these
 # are packed, and each of them has a test.
@@ -53,6 +54,9 @@ class PackedLayout:
 def supports(config: PreTrainedConfig, longest_sequence: int) -> bool:
     """Return whether a model can read packed sequences of up to this many tokens."""
     if config.model_type not in ARCHITECTURES or attention_implementation(config) != "sdpa":
+        return False
+    # Longrope would give all the sequences the frequencies of the longest.
+    if (switch := rope_switch(config)) and longest_sequence > switch:
         return False
     # A sliding window is applied through a mask, which packed attention does not build.
     window = getattr(config, "sliding_window", None)

@@ -225,7 +225,7 @@ class LanguageModelTrainer(Trainer[RowT]):
 
     def _batch(self, rows: list[RowT], weight: int) -> list[tuple[Batch, list[RowT], int]]:
         inputs = [batching.target_inputs(self._objective.sequences(row)) for row in rows]
-        batches = batching.padded_batches(inputs, self.model.batch_tokens, self.model.device)
+        batches = self.model.padded_batches(inputs)
         return [(batch, [rows[index] for index in batch.row_indices], weight) for batch in batches]
 
     def _token_count(self, row: RowT) -> int:

@@ -3,25 +3,25 @@
 import inspect
 from collections.abc import Callable, Sequence
 from random import Random
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from llguidance import LLMatcher
 from llguidance.hf import from_tokenizer
+from transformers import Cache
 
 from rowsift.errors import InputError
 from rowsift_services.modeling.encoding.encoder import Vocabulary
-from rowsift_services.modeling.generation import token_budget
+from rowsift_services.modeling.generation import pad_left, prompt_batches
 from rowsift_services.modeling.model import LanguageModel
+from rowsift_services.modeling.neighbours import rope_switch
 from rowsift_services.variantgen.generation import PROMPT_TOO_LONG, Completion, GenerationRequest, OnProgress
 from rowsift_services.variants.prompts import COLON, COMMA
 
-if TYPE_CHECKING:
-    from transformers import Cache
-
 # Free whitespace would use up tokens.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": COMMA, "key_separator": COLON}
+# What a model may call its cache. Newer versions of transformers use the first for all.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class TransformersBackend:
@@ -33,23 +33,22 @@ class TransformersBackend:
         self.model = model
         self._vocabulary = vocabulary
         self._grammar_tokenizer = from_tokenizer(vocabulary.tokenizer, max(vocabulary.size, len(vocabulary.tokenizer)))
-        self._forward_parameters = inspect.signature(model.unwrapped.forward).parameters
 
     def generate(self, requests: Sequence[GenerationRequest], on_progress: OnProgress) -> list[Completion]:
         """Sample the replies in batches of similar length, the longest prompts first."""
         prompts = [request.prompt.tokens(self._vocabulary.tokenizer) for request in requests]
         sizes = [len(prompt) + request.max_tokens for prompt, request in zip(prompts, requests, strict=True)]
         window = self._vocabulary.context
-        pending = [index for index, size in enumerate(sizes) if not window or size <= window]
-        pending.sort(key=lambda index: -len(prompts[index]))
+        fitting = [index for index, size in enumerate(sizes) if not window or size <= window]
+        lengths = [len(prompts[index]) for index in fitting]
+        limits = [requests[index].max_tokens for index in fitting]
         completions: dict[int, Completion] = {}
 
         def report_finished(finished_in_batch: int) -> None:
             on_progress((len(completions) + finished_in_batch) / len(requests))
 
-        while pending:
-            batch_size = max(1, token_budget(self.model) // sizes[pending[0]])
-            batch, pending = pending[:batch_size], pending[batch_size:]
+        for numbers in prompt_batches(self.model, lengths, limits):
+            batch = [fitting[number] for number in numbers]
             batch_requests = [requests[index] for index in batch]
             batch_prompts = [prompts[index] for index in batch]
             sampled = self._sample_batch(batch_requests, batch_prompts, report_finished)
@@ -62,14 +61,11 @@ class TransformersBackend:
     ) -> list[Completion]:
         """Sample one token for every unfinished row at a time, and drop each row from the batch as it ends."""
         device = self.model.device
-        width = len(prompts[0])
-        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
-        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
+        reader = _BatchReader(self.model, prompts)
         replies = [_PartialReply(request, self._make_matcher(request)) for request in requests]
         active = replies
-        cache = None
         while active:
-            logits, cache = self._next_token_logits(ids, mask, cache)
+            logits = reader.next_token_logits()
             # llguidance gives a byte for each token, which is 0 where the grammar forbids it.
             allowed = np.stack([np.frombuffer(reply.matcher.compute_logit_bias(), np.uint8) for reply in active])
             logits.masked_fill_(torch.as_tensor(allowed[:, : logits.shape[1]] == 0, device=device), -torch.inf)
@@ -79,10 +75,8 @@ class TransformersBackend:
                 reply.append(token)
 
             unfinished = [row for row, reply in enumerate(active) if not reply.is_finished]
-            if unfinished and len(unfinished) < len(active):
-                cache.batch_select_indices(torch.tensor(unfinished, device=device))
-            ids = tokens[unfinished, None]
-            mask = torch.nn.functional.pad(mask[unfinished], (0, 1), value=1)
+            if unfinished:
+                reader.append(tokens, unfinished)
             active = [active[row] for row in unfinished]
             report_finished(len(replies) - len(active))
         return [
@@ -99,20 +93,49 @@ class TransformersBackend:
         grammar = LLMatcher.grammar_from_json_schema(request.schema, _JSON_LAYOUT)
         return LLMatcher(self._grammar_tokenizer, grammar, log_level=0)
 
-    def _next_token_logits(
-        self, ids: torch.Tensor, mask: torch.Tensor, cache: "Cache | None"
-    ) -> tuple[torch.Tensor, "Cache"]:
-        """Run the model on the tokens that the cache lacks. `mask` covers all tokens so far."""
-        positions = (mask.cumsum(1) - 1).clamp(min=0)
-        optional_inputs = {"position_ids": positions[:, -ids.shape[1] :], "logits_to_keep": 1}
-        output = self.model.network(
-            input_ids=ids,
-            attention_mask=mask,
-            past_key_values=cache,
-            use_cache=True,
-            **{name: value for name, value in optional_inputs.items() if name in self._forward_parameters},
+
+class _BatchReader:
+    """Gives a model some prompts, and then one more token of each at a time."""
+
+    def __init__(self, model: LanguageModel, prompts: list[list[int]]) -> None:
+        self._network = model.network
+        self._rope_switch = rope_switch(model.unwrapped.config)
+        self._parameters = inspect.signature(model.unwrapped.forward).parameters
+        # None for a model whose state cannot be reordered. It reads all of its tokens again at each step.
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), None)
+        self._cache: Cache | None = None
+        self._ids, self._mask = pad_left(prompts, 0, model.device)
+
+    def next_token_logits(self) -> torch.Tensor:
+        """Run the model on the tokens that its cache lacks, and return [rows, vocabulary]."""
+        new_tokens = self._ids.shape[1] if self._cache is None else 1
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)
+        optional_inputs = {"position_ids": positions[:, -new_tokens:], "logits_to_keep": 1}
+        if self._cache_name:
+            optional_inputs[self._cache_name] = self._cache
+        output = self._network(
+            input_ids=self._ids[:, -new_tokens:],
+            attention_mask=self._mask,
+            use_cache=self._cache_name is not None,
+            **{name: value for name, value in optional_inputs.items() if name in self._parameters},
         )
-        return output.logits[:, -1].float(), output.past_key_values
+        self._cache = next((value for value in output.values() if isinstance(value, Cache)), None)
+        if self._cache is None:
+            self._cache_name = None
+        return output.logits[:, -1].float()
+
+    def append(self, tokens: torch.Tensor, kept_rows: list[int]) -> None:
+        """Add a token, from [rows], to each row, and then keep only some of the rows."""
+        if self._ids.shape[1] == self._rope_switch:
+            # The cached keys were rotated with the frequencies for short rows.
+            self._cache = None
+        self._ids = torch.cat([self._ids, tokens[:, None]], dim=1)
+        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        if len(kept_rows) < len(tokens):
+            kept = torch.tensor(kept_rows, device=tokens.device)
+            self._ids, self._mask = self._ids[kept], self._mask[kept]
+            if self._cache is not None:
+                self._cache.reorder_cache(kept)
 
 
 class _PartialReply:
