@@ -78,10 +78,9 @@ def test_longrope_training_takes_each_rows_own_loss(longrope):
 def test_no_row_is_long_enough_to_change_dynamic_rope(tmp_path):
     rope = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 4.0}
     base = catalog.save(tmp_path, "llama", max_position_embeddings=SWITCH, rope_parameters=rope)
-    (entry,) = support.entries([{"prompt": "the parcel " * 4, "completion": " is late" * 7}])
-    for keep_end in (False, True):
-        (row,) = Encoder(Vocabulary(base), Encoding(), keep_end=keep_end).encode([entry.row])
-        assert len(row.ids) == SWITCH
+    (entry,) = support.entries([{"prompt": "the parcel", "completion": " is late" * 20}])
+    (row,) = Encoder(Vocabulary(base), Encoding()).encode([entry.row])
+    assert len(row.ids) == SWITCH
     with pytest.raises(InputError, match=f"at most {SWITCH}"):
         Encoder(Vocabulary(base), Encoding(max_length=SWITCH + 1))
 

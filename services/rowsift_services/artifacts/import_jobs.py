@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -22,6 +23,7 @@ from rowsift_services.data.readers.files import Source
 from rowsift_services.data.scores import RankedFigure, read_own_column, read_scores
 from rowsift_services.fitting import quantization
 from rowsift_services.later_settings import OmitWhen
+from rowsift_services.modeling.loading.names import is_in_tower
 from rowsift_services.modeling.loading.quantization_formats import count_weights, held_format, stored_format
 from rowsift_services.runtime.hub_errors import OutOfReachError
 from rowsift_services.runtime.jobs.handler import JobHandler, Spec
@@ -201,6 +203,7 @@ class ImportModel(JobHandler[ModelSpec]):
             summary["base"], saved_format = self._adapter_base(name, paths["adapter_config.json"])
             if trained_on := self._format_trained_on(paths, saved_format):
                 summary["quantization"] = trained_on
+            self.job.add_notice(*_describe_tower_weights(weight_files))
         elif "config.json" not in paths:
             raise InputError(f"{name} has no config.json. Give the folder that save_pretrained wrote.")
         else:
@@ -283,6 +286,17 @@ def _check_shards(name: str, paths: Mapping[str, Path]) -> None:
         raise InputError(
             f"{name} lacks {len(missing)} of its {len(wanted)} shards, such as {missing[0]}. Copy them in."
         )
+
+
+def _describe_tower_weights(files: Iterable[Path]) -> list[str]:
+    """Return a notice if an adapter has weights for images or sound. A damaged file is named when it is loaded."""
+    count = 0
+    for path in files:
+        with suppress(SafetensorError), safe_open(path, "numpy") as file:
+            count += sum(map(is_in_tower, file.offset_keys()))
+    if not count:
+        return []
+    return [f"The adapter has {count:,} weights for images or sound. Rowsift reads only text, and leaves them out."]
 
 
 def _count_weights(files: Iterable[Path]) -> int | None:

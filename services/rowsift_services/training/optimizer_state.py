@@ -37,6 +37,9 @@ def moment_entries(optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> di
 
 def load_state(optimizer: Optimizer, parameters: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
     """Set the parameters and their moments from a state."""
+    trained_before = {key.removeprefix("step/") for key in state if key.startswith("step/")}
+    if lost := sorted(trained_before - parameters.keys()):
+        raise InputError(f"The run to resume trained {lost[0]}, which this one does not. Start it again with --fresh.")
     for name, parameter in parameters.items():
         parameter.detach().copy_(distribute_like(parameter, state[f"weight/{name}"]))
         if f"step/{name}" in state:

@@ -21,6 +21,7 @@ from rowsift_services.data.rows import why_not_trained_on
 from rowsift_services.fitting import quantization
 from rowsift_services.fitting.job_memory import JobMemory
 from rowsift_services.later_settings import OmitWhen
+from rowsift_services.modeling.loading.names import with_text_names
 from rowsift_services.modeling.memory.workloads import Training
 from rowsift_services.modeling.settings import Encoding, LoadSpec
 from rowsift_services.runtime.jobs.handler import Spec
@@ -162,6 +163,7 @@ class Train(TrainingJobHandler[TrainSpec]):
         network = networks.prepare(base, adapter, settings, load_spec, chat_tokens)
         new_stops = chat_tokens.add_stop_tokens(network)
         self.job.add_notice(*chat_tokens.notices(new_stops))
+        self.job.add_notice(*networks.notices(network, settings, had_adapter=adapter is not None))
 
         trainer = loop.LanguageModelTrainer(
             network,
@@ -242,7 +244,7 @@ class Train(TrainingJobHandler[TrainSpec]):
 
         if MOMENTS_FILE not in self._start_model.files:
             return {}
-        return safetensors.torch.load_file(self._start_model.path(MOMENTS_FILE))
+        return with_text_names(safetensors.torch.load_file(self._start_model.path(MOMENTS_FILE)))
 
     def _state_to_resume(self) -> dict[str, "Tensor"]:
         """Rebuild a trainer's state from the model in `resume`, if there is one."""
@@ -263,7 +265,7 @@ class Train(TrainingJobHandler[TrainSpec]):
         steps = pq.read_table(earlier.path(STEPS_FILE), columns=list(StepRecord._fields)).to_pylist()
         return {
             **weight_entries(dict(network.named_parameters())),
-            **safetensors.torch.load_file(earlier.path(MOMENTS_FILE)),
+            **with_text_names(safetensors.torch.load_file(earlier.path(MOMENTS_FILE))),
             "history": torch.tensor([StepRecord(**step) for step in steps], dtype=torch.float64),
         }
 
