@@ -195,7 +195,9 @@ class AugmentHandler(DatasetJobHandler[AugmentSpec]):
         if not self.spec.verifier:
             # None of the types needs one.
             return lambda candidates: []
-        verifier = RemoteVerifier(self.spec.verifier, self.job.add_notice, self.check_cancel)
+        verifier = RemoteVerifier(
+            self.spec.verifier, self.job.add_notice, self.check_cancel, may_lower_precision=spec.precision == "auto"
+        )
         verifier.check()
         return verifier
 
@@ -251,4 +253,6 @@ class AugmentHandler(DatasetJobHandler[AugmentSpec]):
         if spec.backend == "transformers":
             load_spec = LoadSpec(precision, quantization=spec.quantization)
             return backends.open_transformers(generator, load_spec, self.batch_tokens)
-        return backends.open_vllm(generator, precision, self.job.add_notice, self.check_cancel)
+        return backends.open_vllm(
+            generator, precision, self.job.add_notice, self.check_cancel, may_lower_precision=spec.precision == "auto"
+        )

@@ -112,7 +112,12 @@ def open_transformers(generator: StoredArtifact, load_spec: LoadSpec, batch_toke
 
 
 def open_vllm(
-    generator: StoredArtifact, precision: str, notice: Callable[[str], None], waiting: Callable[[], None]
+    generator: StoredArtifact,
+    precision: str,
+    notice: Callable[[str], None],
+    waiting: Callable[[], None],
+    *,
+    may_lower_precision: bool,
 ) -> Backend:
     """Connect to the sidecar or start vLLM, and wait until it serves the generator."""
     from rowsift_services.modeling.encoding.encoder import Vocabulary
@@ -122,7 +127,8 @@ def open_vllm(
     server: ApiServer | VllmProcess | None = _find_sidecar()
     if server is None:
         window = min(_VLLM_MAX_WINDOW, vocabulary.context or _VLLM_MAX_WINDOW)
-        command = _vllm_command(base, adapter, precision, window)
+        dtype = _vllm_dtype(precision, adapter, notice, may_lower=may_lower_precision)
+        command = _vllm_command(base, adapter, dtype, window)
         server = device.warm_model(command, lambda: VllmProcess(command, generator.store.root / "vllm.log"))
     required = vllm.RequiredModel((*_base_names(generator), str(base)), generator.id, adapter)
     backend = vllm.VllmBackend(server, required, vocabulary.tokenizer, notice)
@@ -136,10 +142,28 @@ def open_vllm(
     return backend
 
 
-def _vllm_command(base: Path, adapter: Path | None, precision: str, window: int) -> tuple[str, ...]:
+def _vllm_dtype(precision: str, adapter: Path | None, notice: Callable[[str], None], *, may_lower: bool) -> str:
+    """Return vLLM's --dtype for a precision. Its kernels for adapters on a GPU take only 16 bits."""
+    from rowsift_services.modeling.devices import default_device
+
     if precision == "float64":
         raise InputError("vLLM does not compute in float64. Give another --precision, or --backend transformers.")
-    flags = [f"--dtype={precision}", f"--max-model-len={window}", *_VLLM_FLAGS]
+    if precision != "float32" or adapter is None or default_device().type == "cpu":
+        return precision
+    if not may_lower:
+        raise InputError(
+            "On a GPU, vLLM cannot run an adapter in float32. Give --precision bfloat16, or --backend transformers."
+        )
+    notice("On a GPU, vLLM runs adapters only in 16 bits, so the generator does not compute in float32.")
+    # vLLM then picks whichever of bfloat16 and float16 suits the model and the GPU.
+    return "auto"
+
+
+def _vllm_command(base: Path, adapter: Path | None, dtype: str, window: int) -> tuple[str, ...]:
+    flags = [f"--dtype={dtype}", f"--max-model-len={window}", *_VLLM_FLAGS]
+    if "text_config" in json.loads((base / "config.json").read_bytes()):
+        # A multimodal wrapper's towers would take memory, and a stored model has no settings for its images.
+        flags.append("--language-model-only")
     if adapter:
         rank = json.loads((adapter / "adapter_config.json").read_bytes()).get("r", 0)
         max_rank = min((allowed for allowed in _VLLM_LORA_RANKS if allowed >= rank), default=rank)
