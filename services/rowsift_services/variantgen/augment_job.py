@@ -195,9 +195,7 @@ class AugmentHandler(DatasetJobHandler[AugmentSpec]):
         if not self.spec.verifier:
             # None of the types needs one.
             return lambda candidates: []
-        verifier = RemoteVerifier(
-            self.spec.verifier, self.job.add_notice, self.check_cancel, may_lower_precision=spec.precision == "auto"
-        )
+        verifier = RemoteVerifier(self.spec.verifier, self.job.add_notice, self.check_cancel)
         verifier.check()
         return verifier
 

@@ -48,7 +48,9 @@ def test_new_weights_in_the_same_folder_are_served_under_a_new_name(
 
     def served():
         generator = manifests.load(Store(server._log.parent), client._start_run().read_model(folder).id)
-        backends.open_vllm(generator, "float32", lambda _: None, lambda: None).generate([REQUEST], lambda _: None)
+        backends.open_vllm(generator, "float32", lambda _: None, lambda: None, may_lower_precision=False).generate(
+            [REQUEST], lambda _: None
+        )
         (card,) = (listed for listed in cards if listed["id"] == hosted.seen[-1]["model"])
         return safetensors.torch.load_file(f"{card['root']}/adapter_model.safetensors")
 
