@@ -10,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 # Tests often wait for a server, so it takes four processes to keep two cores busy.
 TEST_PROCESSES ?= 4
 
-.PHONY: install tools browser demo collect-tests test test-fast test-long test-vllm lint format stubs references release-snapshot check-packages benchmark benchmark-variants
+.PHONY: install tools browser demo collect-tests test test-fast test-long test-vllm lint format stubs references release-snapshot check-packages benchmark benchmark-variants gpu-check
 
 install: $(VENV)/installed
 
@@ -56,6 +56,10 @@ else
 	scripts/build-vllm-cpu $(VLLM_CPU)
 	. $(VLLM_CPU)/env.sh && $(BIN)/pytest -m vllm
 endif
+
+# It installs nothing, so that it runs on a GPU host with no network. docs/gpu-check.md lists the parts.
+gpu-check:
+	HF_HUB_OFFLINE=1 PYTHONPATH=clients:services:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(PARTS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,0 +1,30 @@
+"""Plans a job with its defaults for a GPU, and counts what it then holds."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from benchmarks.counting.counter import counting
+from benchmarks.model_jobs import JOBS, PlannedJob
+from rowsift_services.modeling.memory.planner import Planner
+from rowsift_services.modeling.memory.plans import CUDA_CONTEXT_BYTES, DeviceMemory, Plan
+from rowsift_services.modeling.memory.workloads import Workload
+
+
+@dataclass(frozen=True)
+class CountedJob:
+    """A job's plan, and what its code held under that plan."""
+
+    plan: Plan[Workload]
+    # With the planner's allowance for the CUDA context, which cannot be counted.
+    peak_bytes: int
+    peak_place: str
+
+
+def count_job(folder: Path, job_name: str, gpu_bytes: int, quantization: str | None = None) -> CountedJob:
+    """Count one of `JOBS` for the model whose config and tokenizer are in a folder, with rows of 2,048 tokens."""
+    workload, run = JOBS[job_name]
+    planner = Planner(folder, None, DeviceMemory(gpu_bytes, is_gpu=True))
+    plan = planner.resolve(replace(workload, quantization=quantization))
+    with counting() as counter:
+        run(PlannedJob(folder, plan, device="meta"))
+    return CountedJob(plan, counter.peak_bytes + CUDA_CONTEXT_BYTES, counter.peak_place)
