@@ -14,7 +14,7 @@ from rowsift_services.modeling.gradients.capture import Gradients
 from rowsift_services.modeling.loading.weights import Network
 from rowsift_services.modeling.memory.plans import Plan
 from rowsift_services.modeling.memory.workloads import GradientScoring, Inference, Training, Workload
-from rowsift_services.modeling.model import LanguageModel
+from rowsift_services.modeling.model import LanguageModel, ignore_progress
 from rowsift_services.modeling.objectives import CROSS_ENTROPY
 from rowsift_services.modeling.settings import Encoding, LoadSpec
 from rowsift_services.plugins import Method
@@ -22,7 +22,7 @@ from rowsift_services.scoring import tracing
 from rowsift_services.scoring.context import ScoringContext
 from rowsift_services.scoring.methods.fusion import Fusion
 from rowsift_services.scoring.methods.spans import Spans
-from rowsift_services.scoring.passes import score_in_memory
+from rowsift_services.scoring.passes import run_pass, score_in_memory
 from rowsift_services.scoring.rows import UsableRows
 from rowsift_services.training import loop, networks
 from rowsift_services.training.settings import Settings
@@ -87,11 +87,18 @@ def evaluate(job: PlannedJob) -> None:
 
 
 def score_with_fusion(job: PlannedJob) -> None:
-    _score(job, Fusion())
+    read_fusion_features(job, job.load_model(), job.full_batch())
+
+
+def read_fusion_features(job: PlannedJob, model: LanguageModel, rows: Sequence[DatasetRow]) -> None:
+    """Run `fusion`'s first pass, which is all that any of its passes does on the device. The rest needs SciPy."""
+    context = job.scoring_context(Fusion(), model, rows)
+    run_pass(context, 0, context.read(rows))
 
 
 def score_with_spans(job: PlannedJob) -> None:
-    _score(job, Spans())
+    references = random_models.documents(1, job.plan.workload.longest_row, seed=1)
+    score_in_memory(job.scoring_context(Spans(), job.load_model(), references), job.full_batch())
 
 
 def trace(job: PlannedJob) -> None:
@@ -100,12 +107,8 @@ def trace(job: PlannedJob) -> None:
     answer = UsableRows(random_models.documents(1, job.plan.workload.longest_row, seed=1), job.encoder)
     direction = tracing.answer_direction(gradients, answer)
     candidates = UsableRows(job.full_batch(), job.encoder)
-    tracing.trace_rows(candidates, direction, gradients, job.encoder.vocabulary.tokenizer, 1, lambda _: None)
-
-
-def _score(job: PlannedJob, method: Method) -> None:
-    references = random_models.documents(1, job.plan.workload.longest_row, seed=1)
-    score_in_memory(job.scoring_context(method, job.load_model(), references), job.full_batch())
+    tokenizer = job.encoder.vocabulary.tokenizer
+    tracing.trace_rows(candidates, direction, gradients, tokenizer, top=1, advance=ignore_progress, add_notice=print)
 
 
 # Each job's workload with Rowsift's defaults, and the function that runs it.

@@ -1,5 +1,6 @@
 """Times scoring, training and evaluation in tokens a second, beside plain code on the same rows."""
 
+import importlib.util
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -14,7 +15,7 @@ from torch.profiler import profile
 from benchmarks import random_models
 from benchmarks.gpu_check import plain
 from benchmarks.gpu_check.subjects import Figures, Measurements, Subject
-from benchmarks.model_jobs import JOBS, PlannedJob
+from benchmarks.model_jobs import JOBS, PlannedJob, read_fusion_features
 from rowsift_services.data.tables import DatasetRow
 from rowsift_services.modeling import matmul, packed_attention
 from rowsift_services.modeling.devices import default_device
@@ -58,6 +59,8 @@ def measurements(subject: Subject) -> Measurements:
         (_FLOAT32, partial(timer.grad_sim_in_float32, tf32=False), []),
         ("grad-sim, two layers, TF32", partial(timer.grad_sim_in_float32, tf32=True), [_FLOAT32]),
     ]
+    if importlib.util.find_spec("scipy"):
+        timings.append(("fusion with its fit on the host", timer.whole_fusion, ["fusion", _PLAIN_STEP]))
     rates: dict[str, float] = {}
 
     def measure(name: str, timing: Callable[[], float], baselines: list[str]) -> Figures:
@@ -134,9 +137,15 @@ class _Timer:
             return self._time(job, work, self._few_rows)
 
     def fusion(self) -> float:
-        """Time the whole method, with its fit on the host."""
         job = self._plan("fusion")
         return self._time(job, self._fusion_work(job))
+
+    def whole_fusion(self) -> float:
+        """Time the whole method, with its fit and its arithmetic on the host."""
+        job = self._plan("fusion")
+        return self._time(
+            job, partial(score_in_memory, job.scoring_context(Fusion(), job.load_model(), self._rows[:2]))
+        )
 
     def train(self) -> float:
         job = self._plan("train")
@@ -171,7 +180,7 @@ class _Timer:
         return lambda rows: gradients.dots(job.encode(rows), direction, unit=True)
 
     def _fusion_work(self, job: PlannedJob) -> _Work:
-        return partial(score_in_memory, job.scoring_context(Fusion(), job.load_model(), self._rows[:2]))
+        return partial(read_fusion_features, job, job.load_model())
 
     def _time(self, job: PlannedJob, work: _Work, rows: Sequence[DatasetRow] | None = None) -> float:
         rows = rows or self._rows
@@ -186,7 +195,7 @@ class _Timer:
     def _profile(self, work: _Work) -> Figures:
         """Return the milliseconds of the operators that take the device longest."""
         work(self._warm_up_rows)
-        with profile() as profiler:
+        with profile(acc_events=True) as profiler:
             work(self._few_rows)
             _wait_for_device()
         measure = "self_cpu_time_total" if default_device().type == "cpu" else "self_device_time_total"
