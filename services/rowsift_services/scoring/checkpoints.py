@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from rowsift._shared.wire import MOMENTS_FILE, STEPS_FILE
 from rowsift_services.fitting.job_memory import JobMemory
+from rowsift_services.modeling.loading.names import with_text_names
 from rowsift_services.modeling.memory.plans import MemorySettings
 from rowsift_services.modeling.memory.workloads import Workload
 from rowsift_services.modeling.settings import LoadSpec
@@ -66,7 +67,7 @@ class StoredCheckpoint:
 
         if MOMENTS_FILE not in self._artifact.files:
             return {}
-        state = safetensors.torch.load_file(self._artifact.path(MOMENTS_FILE), str(default_device()))
+        state = with_text_names(safetensors.torch.load_file(self._artifact.path(MOMENTS_FILE), str(default_device())))
         # To read a count of steps from a GPU would make the host wait for it.
         return {name: values.cpu() if name.startswith("step/") else values for name, values in state.items()}
 
