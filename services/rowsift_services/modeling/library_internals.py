@@ -10,6 +10,8 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
 from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
 
 TensorT = TypeVar("TensorT", bound=Tensor)
@@ -96,3 +98,13 @@ def grouped_experts(experts: nn.Module) -> Iterator[None]:
         yield
     finally:
         config._experts_implementation = "auto"
+
+
+def is_scalar_read(operator: object) -> bool:
+    """Return whether an operator is the one behind `Tensor.item` and `bool(tensor)`."""
+    return operator is torch.ops.aten._local_scalar_dense.default
+
+
+def is_grouped_product(operator: object) -> bool:
+    """Return whether an operator is the one that multiplies each expert's tokens by that expert's weight."""
+    return operator is torch.ops.aten._grouped_mm.default

@@ -1,0 +1,145 @@
+"""Measures a model's activations by running one block of each kind on the meta device, which computes nothing."""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
+
+from rowsift_services.modeling.library_internals import TorchDispatchMode, is_grouped_product, is_scalar_read, transformer_blocks, tree_leaves
+
+# A forward pass alone, one that fills a cache of keys and values, or a forward and a backward pass.
+PassKind = Literal["forward", "caching", "backward"]
+
+
+class BlockMemory(NamedTuple):
+    """The bytes that one block needs for each token."""
+
+    # What outlasts its forward pass: the cache, or what the backward pass reads.
+    kept: float
+    # The most that it holds while it runs, with what it keeps.
+    peak: float
+
+
+def measure_blocks(network: PreTrainedModel, length: int, kind: PassKind) -> list[BlockMemory]:
+    """Return the memory of each block of a network on the meta device, for a row of some length."""
+    blocks = transformer_blocks(network)
+    counter = _LiveBytes()
+    # The memory and the output of the first block of each kind. The others are not run.
+    measured: dict[Hashable, tuple[BlockMemory, object]] = {}
+    memories = []
+
+    def run(signature: Hashable, forward: Callable[..., object], states: Tensor, *args: object, **kw: object) -> object:
+        if signature not in measured:
+            measured[signature] = _measure(lambda given: forward(given, *args, **kw), states, counter, kind)
+        memory, output = measured[signature]
+        memories.append(memory)
+        return output
+
+    with ExitStack() as stack:
+        for block in blocks:
+            stack.enter_context(_with_forward(block, partial(run, _signature(block), block.forward)))
+        with torch.no_grad(), _FusedAttentionMode(), counter:
+            network(input_ids=torch.zeros(1, length, dtype=torch.long, device="meta"), use_cache=kind == "caching")
+    return memories
+
+
+def _measure(
+    forward: Callable[[Tensor], object], states: Tensor, counter: "_LiveBytes", kind: PassKind
+) -> tuple[BlockMemory, object]:
+    """Run a block on some states, and return its memory with its output."""
+    states = states.detach().requires_grad_(kind == "backward")
+    start = counter.peak = counter.live
+    with torch.set_grad_enabled(kind == "backward"):
+        output = forward(states)
+    kept = counter.live - start
+    new_states = tree_leaves(output)[0]
+    if kind == "backward":
+        torch.autograd.grad(new_states, states, torch.empty_like(new_states))
+    else:
+        # The next block's output takes its place.
+        kept -= new_states.nbytes
+    tokens = states.shape[-2]
+    return BlockMemory(max(0, kept) / tokens, (counter.peak - start) / tokens), output
+
+
+def _signature(block: nn.Module) -> Hashable:
+    """Return what tells one kind of block from another: its parameters' shapes, and its layers' switches."""
+    shapes = [(name, parameter.shape) for name, parameter in block.named_parameters()]
+    switches = [item for layer in block.modules() for item in vars(layer).items() if isinstance(item[1], bool | str)]
+    return (*shapes, *switches)
+
+
+@contextmanager
+def _with_forward(block: nn.Module, forward: Callable[..., object]) -> Iterator[None]:
+    block.forward = forward
+    try:
+        yield
+    finally:
+        del block.forward
+
+
+class _LiveBytes(TorchDispatchMode):
+    """Adds up the tensors that are made within it, for as long as each lives."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = 0
+        self.peak = 0
+        self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __torch_dispatch__(
+        self, operator: Callable[..., object], types: object, args: tuple = (), kwargs: Mapping | None = None
+    ) -> object:
+        if is_scalar_read(operator) and args[0].is_meta:
+            # There are no values. Models read one only to look for padding, or for a row beyond some length.
+            return torch.zeros((), dtype=args[0].dtype).item()
+        # A view of a weight is nothing new.
+        self._seen.update(leaf.untyped_storage() for leaf in tree_leaves(args) if isinstance(leaf, Tensor))
+        if is_grouped_product(operator):
+            # The meta device takes it only in bfloat16. This is its shape for tokens by experts' weights.
+            results: object = args[0].new_empty(len(args[0]), args[1].shape[-1])
+        else:
+            results = operator(*args, **kwargs or {})
+        for result in tree_leaves(results):
+            if isinstance(result, Tensor) and (storage := result.untyped_storage()) not in self._seen:
+                self._seen.add(storage)
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return results
+
+    def _add(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+class _FusedAttentionMode(TorchFunctionMode):
+    """Makes attention take the memory of a fused kernel. The meta device has none, and would form every score."""
+
+    def __torch_function__(
+        self, function: Callable[..., object], types: object, args: tuple = (), kwargs: Mapping | None = None
+    ) -> object:
+        if getattr(function, "__name__", "") == "scaled_dot_product_attention":
+            return _AttentionShapes.apply(*args[:3])
+        return function(*args, **kwargs or {})
+
+
+class _AttentionShapes(torch.autograd.Function):
+    """Keeps and returns tensors of the sizes that fused attention does."""
+
+    @staticmethod
+    def forward(ctx: FunctionCtx, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        lines, heads, tokens, _ = query.shape
+        result = query.new_empty(lines, tokens, heads, value.shape[-1]).transpose(1, 2)
+        ctx.save_for_backward(query, key, value, result)
+        return result
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, *_: Tensor) -> tuple[Tensor, ...]:
+        return tuple(torch.empty_like(saved) for saved in ctx.saved_tensors[:3])  # type: ignore[attr-defined]
