@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -16,6 +16,8 @@ from rowsift_services.modeling.library_internals import TorchDispatchMode, is_gr
 
 # A forward pass alone, one that fills a cache of keys and values, or a forward and a backward pass.
 PassKind = Literal["forward", "caching", "backward"]
+# The keys and values of a usual block, as a share of the inputs and outputs of its matrices.
+_GUESSED_CACHE_SHARE = 0.05
 
 
 class BlockMemory(NamedTuple):
@@ -29,6 +31,25 @@ class BlockMemory(NamedTuple):
 
 def measure_blocks(network: PreTrainedModel, length: int, kind: PassKind) -> list[BlockMemory]:
     """Return the memory of each block of a network on the meta device, for a row of some length."""
+    # Some models cannot run without values, as when they loop over the experts that their tokens have chosen.
+    with suppress(Exception):
+        if memories := _run_blocks(network, length, kind):
+            return memories
+    return _guess_blocks(network, kind)
+
+
+def _guess_blocks(network: PreTrainedModel, kind: PassKind) -> list[BlockMemory]:
+    """Return the memory of a usual model with the same weights, which keeps each matrix's input and output."""
+    memories = []
+    for block in transformer_blocks(network) or [network]:
+        matrices = [parameter for parameter in block.parameters() if parameter.ndim > 1]
+        sides = sum(sum(matrix.shape[-2:]) * matrix.element_size() for matrix in matrices)
+        kept = {"forward": 0, "caching": _GUESSED_CACHE_SHARE * sides, "backward": 1.5 * sides}[kind]
+        memories.append(BlockMemory(kept, kept + sides / 2))
+    return memories
+
+
+def _run_blocks(network: PreTrainedModel, length: int, kind: PassKind) -> list[BlockMemory]:
     blocks = transformer_blocks(network)
     counter = _LiveBytes()
     # The memory and the output of the first block of each kind. The others are not run.
@@ -126,7 +147,10 @@ class _FusedAttentionMode(TorchFunctionMode):
         self, function: Callable[..., object], types: object, args: tuple = (), kwargs: Mapping | None = None
     ) -> object:
         if getattr(function, "__name__", "") == "scaled_dot_product_attention":
-            return _AttentionShapes.apply(*args[:3])
+            query, key, value = args[:3]
+            mask = (kwargs or {}).get("attn_mask")
+            # A kernel takes a mask as numbers to add.
+            return _AttentionShapes.apply(query, key, value, None if mask is None else mask.to(query.dtype))
         return function(*args, **kwargs or {})
 
 
@@ -134,12 +158,12 @@ class _AttentionShapes(torch.autograd.Function):
     """Keeps and returns tensors of the sizes that fused attention does."""
 
     @staticmethod
-    def forward(ctx: FunctionCtx, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def forward(ctx: FunctionCtx, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         lines, heads, tokens, _ = query.shape
         result = query.new_empty(lines, tokens, heads, value.shape[-1]).transpose(1, 2)
-        ctx.save_for_backward(query, key, value, result)
+        ctx.save_for_backward(query, key, value, mask, result)
         return result
 
     @staticmethod
-    def backward(ctx: FunctionCtx, *_: Tensor) -> tuple[Tensor, ...]:
-        return tuple(torch.empty_like(saved) for saved in ctx.saved_tensors[:3])  # type: ignore[attr-defined]
+    def backward(ctx: FunctionCtx, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return *map(torch.empty_like, ctx.saved_tensors[:3]), None  # type: ignore[attr-defined]

@@ -1,25 +1,218 @@
-"""Adds up the memory that a job holds at its peak."""
+"""Adds up the memory that a job holds at its peak.
 
-from rowsift_services.modeling.memory.footprint import Footprint
-from rowsift_services.modeling.memory.plans import DeviceMemory, MemorySettings
-from rowsift_services.modeling.memory.workloads import GradientScoring, Training, Workload
+A job goes through several *moments* that could each be its peak, such as the start of a backward pass and the loading
+of its weights. Each is a sum of parts, and the estimate is the largest sum. The blocks' activations are measured. The
+other parts follow the code that allocates them, and `benchmarks/memory_plan.py` checks the whole against real runs.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from rowsift_services.modeling.memory.activations import BlockMemory
+from rowsift_services.modeling.memory.footprint import Footprint, count_weights
+from rowsift_services.modeling.memory.plans import CUDA_CONTEXT_BYTES, DeviceMemory, MemorySettings
+from rowsift_services.modeling.memory.workloads import GradientScoring, Inference, Training, Workload
+
+Parts = dict[str, float]
+
+# The resident memory of a process that has imported torch, transformers and Rowsift, and has run a model.
+CPU_RUNTIME_BYTES = 600 * 10**6
+_FLOAT32 = 4
+# How many logits exist at a time where the head is run in chunks.
+_GPU_CHUNK_LOGITS = 1 << 27
+_CPU_VOCABULARY_CHUNK_LOGITS = 1 << 21
+_CPU_POSITION_CHUNK_LOGITS = 1 << 26
+# A batch for generation has this many times `batch_tokens`.
+_GENERATION_FACTOR = 16
 
 
-def peak_parts(
-    workload: Workload, footprint: Footprint, device: DeviceMemory, settings: MemorySettings, block: int
-) -> dict[str, int]:
-    """Return the bytes of each part of a job's peak."""
-    tokens = max(settings.batch_tokens, workload.longest_row)
-    weight_bytes = 0.75 if workload.quantization else footprint.value_bytes
-    one_block = tokens * footprint.linear_sides * footprint.value_bytes // footprint.blocks
-    parts = {"runtime": 10**9 if device.is_gpu else 5 * 10**8, "weights": int(footprint.parameter_count * weight_bytes)}
-    parts["activations"] = one_block
-    if settings.has_gradients:
-        parts["activations"] *= 3 if settings.checkpointing else footprint.blocks
-    if isinstance(workload, Training):
-        trained = footprint.parameter_count if workload.tuning == "full" else footprint.scored_count("lora")
-        parts["optimiser"] = 14 * trained
-    if isinstance(workload, GradientScoring):
-        shapes = {"all": [footprint.scored_count(workload.parameters)]}
-        parts["reference gradients"] = workload.method.held_bytes(shapes, block)
-    return parts
+@dataclass(frozen=True)
+class Estimate:
+    """The memory of one job, in one precision, with given settings."""
+
+    workload: Workload
+    footprint: Footprint
+    device: DeviceMemory
+    precision: str
+    settings: MemorySettings
+    # How many columns of scores are computed together.
+    block: int = 1
+
+    def peak_parts(self) -> dict[str, int]:
+        """Return the bytes of each part of the job's peak."""
+        runtime = CUDA_CONTEXT_BYTES if self.device.is_gpu else CPU_RUNTIME_BYTES
+        largest = max(self._moments(), key=lambda parts: sum(parts.values()))
+        return {name: round(size) for name, size in {"runtime": runtime, **largest}.items() if size}
+
+    def _moments(self) -> Iterator[Parts]:
+        workload = self.workload
+        if isinstance(workload, Training):
+            yield from self._training(workload)
+        elif isinstance(workload, GradientScoring):
+            yield from self._gradient_scoring(workload)
+        else:
+            assert isinstance(workload, Inference)
+            yield from self._inference(workload)
+        if not self.device.is_gpu:
+            yield self._loading()
+
+    # The moments of each kind of job
+
+    def _loading(self) -> Parts:
+        """On a CPU, the model's files are mapped and count as resident until their weights have been converted."""
+        saved_dtype = self.footprint.saved_dtype
+        saved_bytes = saved_dtype.itemsize if saved_dtype else _FLOAT32
+        is_converted = saved_bytes != self._value_bytes or self.workload.quantization
+        return {**self._weights(), "weight files": saved_bytes * self.footprint.weight_count if is_converted else 0}
+
+    def _inference(self, workload: Inference) -> Iterator[Parts]:
+        footprint = self.footprint
+        tokens = self._tokens()
+        blocks = footprint.blocks(self.precision, workload.longest_row, "forward")
+        states = tokens * self._state_bytes * (len(blocks) + 2 if workload.reads_all_layers else 2)
+        yield {**self._weights(), "activations": states + tokens * _largest_peak(blocks)}
+        if workload.generates:
+            tokens = self._tokens(_GENERATION_FACTOR * self.settings.batch_tokens)
+            blocks = footprint.blocks(self.precision, workload.longest_row, "caching")
+            yield {
+                **self._weights(),
+                "activations": tokens * (2 * self._state_bytes + _largest_peak(blocks)),
+                "keys and values": tokens * sum(block.kept for block in blocks),
+            }
+        elif footprint.changes_logits:
+            yield {**self._weights(), "logits": tokens * footprint.vocabulary * (self._value_bytes + 2 * _FLOAT32)}
+        elif not workload.is_classifier:
+            yield {**self._weights(), "activations": states, "logits": self._logits_by_vocabulary(tokens)}
+
+    def _training(self, workload: Training) -> Iterator[Parts]:
+        footprint = self.footprint
+        rows_of_process = math.ceil(workload.batch_size / workload.processes)
+        tokens = min(self._tokens(), rows_of_process * workload.longest_row)
+        if workload.tuning == "full":
+            held = self._full_tuning_state(workload)
+            head_bytes = footprint.vocabulary * footprint.width * (_FLOAT32 + self._value_bytes)
+            logits = self._logits_by_position(tokens) + head_bytes
+        else:
+            trained_count = footprint.adapter_count or footprint.new_lora_count(workload.lora_rank, workload.lora_modules)
+            # Each has a gradient and two moments, all in float32.
+            held = {**self._weights(), "optimiser": 3 * _FLOAT32 * trained_count}
+            held["adapter"] = _FLOAT32 * trained_count
+            logits = self._logits_by_position(tokens) if footprint.changes_logits else self._logits_by_vocabulary(tokens)
+        yield {**held, "activations": self._kept(tokens), "logits": logits}
+        yield {**held, "activations": self._kept(tokens) + self._backward_workspace(tokens)}
+
+    def _gradient_scoring(self, workload: GradientScoring) -> Iterator[Parts]:
+        footprint = self.footprint
+        shapes = footprint.shapes(workload.parameters)
+        largest_count = max(math.prod(shape) for shape in shapes.values())
+        includes_head = footprint.includes_head(workload.parameters)
+        held = {**self._weights(), "reference gradients": workload.method.held_bytes(shapes, self.block)}
+        tokens = self._tokens()
+        has_whole_logits = includes_head or footprint.changes_logits
+        logits = tokens * footprint.vocabulary * self._value_bytes if has_whole_logits else 0
+
+        # The probe compares one parameter's gradient at a time with a copy in float32.
+        copies = 2 if footprint.is_head_tied and includes_head else 1
+        yield {**self._weights(), "one layer's gradient": largest_count * (copies * self._value_bytes + _FLOAT32)}
+
+        one_gradient = largest_count * (self._value_bytes + _FLOAT32) if held["reference gradients"] else 0
+        yield {
+            **held,
+            "activations": self._kept(tokens),
+            "logits": logits + self._logits_by_vocabulary(tokens),
+            "one layer's gradient": one_gradient,
+        }
+        yield {**held, "activations": self._kept(tokens) + self._backward_workspace(tokens), "logits": logits}
+        if workload.scores_tokens:
+            yield from self._token_scores(workload, held)
+
+    def _token_scores(self, workload: GradientScoring, held: Parts) -> Iterator[Parts]:
+        """One row goes through one block at a time, which is differentiated twice, with unfused attention."""
+        footprint = self.footprint
+        length = workload.longest_row
+        blocks = footprint.blocks(self.precision, length, "backward")
+        tangents = length * self._state_bytes * len(blocks)
+        attention = 6 * _FLOAT32 * footprint.attention_heads * length**2
+        block_count = min(footprint.largest_block_count, count_weights(footprint.shapes(workload.parameters)))
+        yield {
+            **held,
+            "activations": tangents + attention + 3 * length * max(block.kept for block in blocks),
+            "one layer's gradient": 3 * self._value_bytes * block_count,
+        }
+        if footprint.includes_head(workload.parameters):
+            yield {
+                **held,
+                "activations": tangents,
+                "logits": 3 * _FLOAT32 * length * footprint.vocabulary,
+                "one layer's gradient": 3 * self._value_bytes * footprint.vocabulary * footprint.width,
+            }
+
+    # The parts
+
+    @cached_property
+    def _value_bytes(self) -> int:
+        return 2 if self.precision == "bfloat16" else _FLOAT32
+
+    @property
+    def _state_bytes(self) -> int:
+        """The size of one token's hidden state."""
+        return self.footprint.width * self._value_bytes
+
+    def _tokens(self, budget: int | None = None) -> int:
+        """Return the tokens in the largest batch. A long row comes whole, and a small job may not fill a batch."""
+        workload = self.workload
+        tokens = max(budget or self.settings.batch_tokens, workload.longest_row)
+        return min(tokens, workload.rows * workload.longest_row) if workload.rows else tokens
+
+    def _weights(self) -> Parts:
+        footprint = self.footprint
+        return {
+            "weights": footprint.weight_bytes(self._value_bytes) + footprint.largest_packed_count * self._value_bytes,
+            "adapter": _FLOAT32 * footprint.adapter_count,
+        }
+
+    def _full_tuning_state(self, workload: Training) -> Parts:
+        """Return the weights, their gradients and Adam's moments, which are all in float32 and may be sharded."""
+        footprint = self.footprint
+        own_bytes = _FLOAT32 * footprint.weight_count / workload.processes
+        if workload.processes > 1:
+            # FSDP holds two blocks whole, and the weights outside the blocks, each with its gradient.
+            gathered = 2 * footprint.largest_block_count + footprint.count_outside_blocks
+            copies = gathered * (self._value_bytes + _FLOAT32)
+        elif self.precision == "bfloat16":
+            # Autograd keeps autocast's copy of each weight.
+            copies = 2 * (footprint.largest_block_count if self.settings.checkpointing else footprint.weight_count)
+        else:
+            copies = 0
+        return {"weights": own_bytes + copies, "optimiser": 3 * own_bytes}
+
+    def _kept(self, tokens: int) -> float:
+        """Return the activations that exist when a forward pass has ended."""
+        blocks = self.footprint.blocks(self.precision, self.workload.longest_row, "backward")
+        in_blocks = len(blocks) * self._state_bytes if self.settings.checkpointing else sum(b.kept for b in blocks)
+        # The last norm keeps its input in float32, and the head its own input and that input's gradient.
+        return tokens * (in_blocks + 4 * _FLOAT32 * self.footprint.width)
+
+    def _backward_workspace(self, tokens: int) -> float:
+        """Return what the backward pass of one block holds besides `_kept`."""
+        blocks = self.footprint.blocks(self.precision, self.workload.longest_row, "backward")
+        if self.settings.checkpointing:
+            return tokens * _largest_peak(blocks)
+        return tokens * max(block.peak - block.kept for block in blocks)
+
+    def _logits_by_vocabulary(self, tokens: int) -> float:
+        """Return the memory of `head.py`, which runs a plain head on a part of the vocabulary at a time."""
+        entries = _GPU_CHUNK_LOGITS if self.device.is_gpu else _CPU_VOCABULARY_CHUNK_LOGITS
+        return min(entries, tokens * self.footprint.vocabulary) * (self._value_bytes + 2 * _FLOAT32)
+
+    def _logits_by_position(self, tokens: int) -> float:
+        """Return the memory of a head that training runs, and differentiates, on some positions at a time."""
+        entries = _GPU_CHUNK_LOGITS if self.device.is_gpu else _CPU_POSITION_CHUNK_LOGITS
+        positions = min(tokens, self.settings.batch_tokens)
+        return min(entries, positions * self.footprint.vocabulary) * 4 * _FLOAT32
+
+
+def _largest_peak(blocks: Sequence[BlockMemory]) -> float:
+    return max(block.peak for block in blocks)

@@ -1,17 +1,19 @@
 """Finds the fastest settings with which a job fits in a device's memory, and what to change if there are none."""
 
 import math
-from collections.abc import Iterator
+import re
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from transformers import AutoConfig
+import torch
 
-from rowsift._shared.sizes import format_size
+from rowsift._shared.sizes import GIGABYTE, format_size
 from rowsift.errors import PreconditionError
-from rowsift_services.modeling.memory.estimates import peak_parts
-from rowsift_services.modeling.memory.footprint import Footprint
+from rowsift_services.modeling.memory.estimates import Estimate
+from rowsift_services.modeling.memory.footprint import Footprint, count_weights
 from rowsift_services.modeling.memory.plans import (
     MIN_BATCH_TOKENS,
     MIN_GRADIENT_BYTES,
@@ -21,18 +23,19 @@ from rowsift_services.modeling.memory.plans import (
     Remedy,
 )
 from rowsift_services.modeling.memory.workloads import GradientScoring, Inference, Training, Workload
-from rowsift_services.modeling.settings import LoadSpec
 
 WorkloadT = TypeVar("WorkloadT", bound=Workload)
+# Some flags, with the workload that they give.
+_Change = tuple[str, Workload]
 
 # Larger batches than these are no faster.
 _CPU_BATCH_TOKENS = 1024
 _GPU_BATCH_TOKENS = 16384
-# Below this, a GPU's small batches cost more time than activation checkpointing does.
-_GPU_BUSY_TOKENS = 1024
+# Smaller batches than these cost more time than activation checkpointing does.
 _CPU_BUSY_TOKENS = 256
+_GPU_BUSY_TOKENS = 1024
 _SHORTEST_SUGGESTED_ROW = 256
-_MOST_SUGGESTED_WORKERS = 8
+_SUGGESTED_WORKERS = (2, 4, 8)
 
 
 class Planner:
@@ -45,18 +48,11 @@ class Planner:
 
     def plan(self, workload: WorkloadT) -> Plan[WorkloadT]:
         """Return the fastest plan that fits, or else the smallest. Nothing that changes the job's result is changed."""
-        precision = self._precision(workload)
-        footprint = Footprint.measure(self._base, self._adapter, LoadSpec(precision))
-
-        def plan_with(settings: MemorySettings, block: int) -> Plan[WorkloadT]:
-            parts = peak_parts(workload, footprint, self._device, settings, block)
-            return Plan(workload, self._device, precision, settings, block, parts)
-
-        for block in _blocks(workload):
-            for settings in _settings_by_speed(workload, self._device):
-                plan = plan_with(settings, block)
-                if plan.fits:
-                    return plan
+        block = self._largest_block(workload) if isinstance(workload, GradientScoring) else 1
+        for settings in _settings_by_speed(workload, self._device):
+            plan = self._plan_with(workload, settings, block)
+            if plan.fits:
+                break
         return plan
 
     def resolve(self, workload: WorkloadT) -> Plan[WorkloadT]:
@@ -64,69 +60,149 @@ class Planner:
 
         The plan's workload has the changes, and its notices say them. What the user has set is never changed.
         """
-        plan = self.plan(workload)
-        if plan.fits or workload.precision != "auto" or plan.precision == "bfloat16":
-            return plan
-        notice = f"The model runs in bfloat16, because float32 would need {self._shortfall(plan)}."
-        return replace(self.plan(replace(workload, precision="bfloat16")), notices=(notice,))
+        tried = []
+        for plan in self._plans_by_fidelity(workload):
+            if plan.fits:
+                return plan
+            tried.append(plan)
+        smallest = min(tried, key=lambda plan: plan.peak_bytes)
+        return next((plan for plan in tried if not plan.is_hopeless), smallest)
 
     def remedies(self, workload: Workload) -> list[Remedy]:
-        """Return changes that each make a job fit. Each has been planned."""
-        found = []
-        for alternatives in self._alternatives(workload):
-            plans = ((flags, self.resolve(changed)) for flags, changed in alternatives)
-            if remedy := next((Remedy(flags, plan.peak_bytes) for flags, plan in plans if plan.fits), None):
-                found.append(remedy)
-        return found
+        """Return changes that each make a job fit. Each has been planned, and has one flag if one is enough."""
+        single = [remedy for changes in self._changes(workload) if (remedy := self._mildest(changes))]
+        if single:
+            return single
+        # Each kind of change is made in full, and the next kind is then tried on top of it.
+        earlier_flags: list[str] = []
+        while changes := next((changes for changes in self._changes(workload) if changes), None):
+            if remedy := self._mildest(changes):
+                return [replace(remedy, flags=" ".join([*earlier_flags, remedy.flags]))]
+            flags, workload = changes[-1]
+            earlier_flags.append(flags)
+        return []
 
-    def refuse_if_hopeless(self, plan: Plan[Workload], job_name: str) -> None:
-        """Raise if a job is too far from fitting to be tried, and say what would fit. `job_name` starts a sentence."""
+    def refuse_if_hopeless(self, plan: Plan[Workload], job_name: str, requested: Workload | None = None) -> None:
+        """Raise if a job is too far from fitting to be tried, and say what would fit.
+
+        `job_name` starts a sentence. `requested` is the workload before `resolve` changed it.
+        """
         if not plan.is_hopeless:
             return
-        options = [f"{remedy.flags} ({format_size(remedy.peak_bytes)})" for remedy in self.remedies(plan.workload)]
-        size = format_size(self.size_needed(plan))
-        remedy = f"Give {', or '.join(options)}, or run it with {size}." if options else f"Run it with {size}."
-        raise PreconditionError(f"{job_name} does not fit in memory: it needs {self._shortfall(plan)}. {remedy}")
+        remedies = self.remedies(requested or plan.workload)
+        options = [f"{remedy.flags} (needs {format_size(remedy.peak_bytes)})" for remedy in remedies]
+        size = f"{format_size(self.size_needed(plan))} of memory"
+        advice = f"Give {', or '.join(options)}, or run it with {size}." if options else f"Run it with {size}."
+        raise PreconditionError(f"{job_name} does not fit: it needs {self._shortfall(plan)}. {advice}")
 
     def size_needed(self, plan: Plan[Workload]) -> int:
         """Return the smallest memory, in bytes, in which a plan fits with the usual share to spare."""
-        size = plan.peak_bytes * self._device.total_bytes / replace(self._device, taken_bytes=0).usable_bytes
-        step = 10**9 if size > 10**10 else 10**8
+        size = plan.peak_bytes / (1 - self._device.spare_share)
+        step = GIGABYTE if size > 10 * GIGABYTE else GIGABYTE // 10
         return math.ceil(size / step) * step
 
-    def _shortfall(self, plan: Plan[Workload]) -> str:
-        holder = "the GPU has" if self._device.is_gpu else "this machine has"
-        limit = "the limit is" if self._device.is_capped else holder
-        return f"{format_size(plan.peak_bytes)}, and {limit} {format_size(self._device.total_bytes)}"
+    def _plan_with(self, workload: WorkloadT, settings: MemorySettings, block: int) -> Plan[WorkloadT]:
+        precision = self._precision(workload)
+        estimate = Estimate(workload, self._footprint(workload), self._device, precision, settings, block)
+        return Plan(workload, self._device, precision, settings, block, estimate.peak_parts())
+
+    def _footprint(self, workload: Workload) -> Footprint:
+        is_classifier = isinstance(workload, Inference) and workload.is_classifier
+        return Footprint.shared(self._base, self._adapter, workload.quantization, is_classifier)
 
     def _precision(self, workload: Workload) -> str:
         """Return the precision to plan for, which for "auto" is the larger of those that the job may choose."""
         if workload.precision != "auto":
             return workload.precision
-        may_check = isinstance(workload, GradientScoring) or (
-            isinstance(workload, Inference) and workload.checks_precision
-        )
-        if may_check or not self._device.is_gpu:
-            return "float32"
-        config = AutoConfig.from_pretrained(self._base, trust_remote_code=False)
-        return "bfloat16" if str(config.dtype or config.get_text_config().dtype) == "torch.bfloat16" else "float32"
+        is_scoring = workload.checks_precision if isinstance(workload, Inference) else not isinstance(workload, Training)
+        is_native = self._device.is_gpu and not is_scoring and self._footprint(workload).saved_dtype == torch.bfloat16
+        return "bfloat16" if is_native else "float32"
 
-    def _alternatives(self, workload: Workload) -> Iterator[list[tuple[str, Workload]]]:
-        """Yield each kind of change that may help, as flags with the workload that they give, mildest first."""
-        if workload.batch_tokens:
-            sizes = _halvings(workload.batch_tokens // 2, MIN_BATCH_TOKENS)
+    def _largest_block(self, workload: GradientScoring) -> int:
+        """Return the most columns that fit in one pass, in batches that still keep the device busy."""
+        if workload.block:
+            return min(workload.block, workload.columns)
+        batch_tokens = workload.batch_tokens or _busy_tokens(self._device)
+        settings = MemorySettings(batch_tokens=batch_tokens, checkpointing=True, has_gradients=True)
+
+        def is_too_large(block: int) -> bool:
+            return not self._plan_with(workload, settings, block).fits
+
+        most = max(1, bisect_left(range(1, workload.columns + 1), True, key=is_too_large))
+        # Blocks of even size take no more passes, and leave room for larger batches.
+        return math.ceil(workload.columns / math.ceil(workload.columns / most))
+
+    def _plans_by_fidelity(self, workload: WorkloadT) -> Iterator[Plan[WorkloadT]]:
+        """Yield the plan for a job as it was asked for, and then plans that give up more and more of its defaults."""
+        plan = self.plan(workload)
+        yield plan
+        if workload.precision == "auto" and plan.precision == "float32" and workload.allows_rounded_weights:
+            notice = f"The model runs in bfloat16, because float32 would need {self._shortfall(plan)}."
+            plan = replace(self.plan(replace(workload, precision="bfloat16")), notices=(notice,))
+            yield plan
+        scoring = plan.workload
+        if not (isinstance(scoring, GradientScoring) and scoring.has_default_parameters):
+            return
+        footprint = self._footprint(scoring)
+        for selector, description in self._fewer_parameters(scoring):
+            share = count_weights(footprint.shapes(selector)) / footprint.weight_count
+            notice = (
+                f"Only {description} are scored, which is {share:.0%} of the weights, because --parameters "
+                f"{scoring.parameters} would need {self._shortfall(plan)}. That is --parameters '{selector}'."
+            )
+            yield replace(self.plan(replace(scoring, parameters=selector)), notices=(*plan.notices, notice))
+
+    def _fewer_parameters(self, workload: GradientScoring) -> Iterator[tuple[str, str]]:
+        """Yield ever smaller values of `--parameters`, each with a description. Their blocks are evenly spaced."""
+        footprint = self._footprint(workload)
+        if self._adapter or not footprint.block_names:
+            return
+        count_now = count_weights(footprint.shapes(workload.parameters))
+        containers, _, numbers = zip(*(name.rpartition(".") for name in footprint.block_names), strict=True)
+        start = f"{re.escape(containers[0].rpartition('.')[2])}\\."
+        for stride in reversed(_halvings(1 << (len(numbers).bit_length() - 1), 1)):
+            chosen = numbers[stride // 2 :: stride]
+            if stride == 1:
+                selector, description = rf"{start}\d+\.", "the transformer blocks"
+            else:
+                selector, description = rf"{start}({'|'.join(chosen)})\.", f"{len(chosen)} of {len(numbers)} blocks"
+            if count_weights(footprint.shapes(selector)) < count_now:
+                yield selector, description
+
+    def _changes(self, workload: Workload) -> Iterator[Sequence[_Change]]:
+        """Yield each kind of change that may help, the least harmful first. Within a kind, the mildest is first."""
+        if workload.batch_tokens and workload.batch_tokens > workload.longest_row:
+            sizes = _halvings(workload.batch_tokens // 2, max(MIN_BATCH_TOKENS, workload.longest_row // 2))
             yield [(f"--batch-tokens {size}", replace(workload, batch_tokens=size)) for size in sizes]
-        if workload.precision == "float32":
+        if isinstance(workload, GradientScoring) and workload.block:
+            sizes = _halvings(min(workload.block, workload.columns) // 2, 1)
+            yield [(f"--block {size}", replace(workload, block=size)) for size in sizes]
+        if workload.precision == "float32" and workload.allows_rounded_weights:
             yield [("--precision bfloat16", replace(workload, precision="bfloat16"))]
-        is_full_tuning = isinstance(workload, Training) and workload.tuning == "full"
-        if isinstance(workload, Training) and is_full_tuning:
+        if isinstance(workload, Training) and workload.tuning == "full":
             yield [("--tuning lora", replace(workload, tuning="lora"))]
-            counts = range(workload.processes + 1, _MOST_SUGGESTED_WORKERS + 1) if self._device.is_gpu else []
+            counts = [count for count in _SUGGESTED_WORKERS if self._device.is_gpu and count > workload.processes]
             yield [(f"--workers {count}", replace(workload, processes=count)) for count in counts]
-        if not (workload.quantization or is_full_tuning):
+        elif workload.allows_rounded_weights and not self._footprint(workload).largest_packed_count:
             yield [("--quantization nf4", replace(workload, quantization="nf4"))]
-        lengths = _halvings(1 << ((workload.longest_row - 1).bit_length() - 1), _SHORTEST_SUGGESTED_ROW)
+        if isinstance(workload, GradientScoring) and not workload.has_default_parameters:
+            selectors = [selector for selector, _ in self._fewer_parameters(workload)]
+            yield [(f"--parameters '{selector}'", replace(workload, parameters=selector)) for selector in selectors]
+        power_below = (1 << (workload.longest_row - 1).bit_length()) // 2
+        lengths = _halvings(power_below, _SHORTEST_SUGGESTED_ROW)
         yield [(f"--max-length {length}", replace(workload, longest_row=length)) for length in lengths]
+
+    def _mildest(self, changes: Sequence[_Change]) -> Remedy | None:
+        """Return the first of some changes with which a job fits."""
+        plans = ((flags, self.resolve(changed)) for flags, changed in changes)
+        return next((Remedy(flags, plan.peak_bytes) for flags, plan in plans if plan.fits), None)
+
+    def _shortfall(self, plan: Plan[Workload]) -> str:
+        """Return what a plan needs and what there is, to follow the word "need"."""
+        device = self._device
+        owner = "the GPU's" if device.is_gpu else "this machine's"
+        total = f"{'the limit of' if device.is_capped else owner} {format_size(device.total_bytes)}"
+        return f"{format_size(plan.peak_bytes)}, and a job may use {format_size(device.usable_bytes)} of {total}"
 
 
 def fastest_settings(workload: Workload, device: DeviceMemory) -> MemorySettings:
@@ -141,7 +217,7 @@ def _settings_by_speed(workload: Workload, device: DeviceMemory) -> Iterator[Mem
     """
     has_gradients = not isinstance(workload, Inference)
     sizes = _halvings(_GPU_BATCH_TOKENS if device.is_gpu else _CPU_BATCH_TOKENS, MIN_BATCH_TOKENS)
-    busy_sizes = [size for size in sizes if size >= (_GPU_BUSY_TOKENS if device.is_gpu else _CPU_BUSY_TOKENS)]
+    busy_sizes = [size for size in sizes if size >= _busy_tokens(device)]
     if workload.batch_tokens:
         sizes = busy_sizes = [workload.batch_tokens]
     start = MemorySettings(batch_tokens=sizes[0], longest_row=workload.longest_row, has_gradients=has_gradients)
@@ -150,11 +226,8 @@ def _settings_by_speed(workload: Workload, device: DeviceMemory) -> Iterator[Mem
     yield replace(start, batch_tokens=sizes[-1], checkpointing=has_gradients, gradient_bytes=MIN_GRADIENT_BYTES)
 
 
-def _blocks(workload: Workload) -> list[int]:
-    """Return the numbers of columns to try in one pass, the most first."""
-    if not isinstance(workload, GradientScoring):
-        return [1]
-    return [workload.block] if workload.block else _halvings(workload.columns, 1)
+def _busy_tokens(device: DeviceMemory) -> int:
+    return _GPU_BUSY_TOKENS if device.is_gpu else _CPU_BUSY_TOKENS
 
 
 def _halvings(start: int, least: int) -> list[int]:

@@ -12,7 +12,6 @@ WorkloadT = TypeVar("WorkloadT", bound=Workload, covariant=True)
 CUDA_CONTEXT_BYTES = 8 * 10**8
 MIN_BATCH_TOKENS = 64
 MIN_GRADIENT_BYTES = 1 << 26
-# The share of the memory that a plan leaves unused, for fragmentation and for the estimate's error.
 _GPU_SPARE = 0.1
 _CPU_SPARE = 0.05
 # A job whose estimate is over the memory by less than this share is tried, since the estimate may be that far out.
@@ -31,10 +30,14 @@ class DeviceMemory:
     taken_bytes: int = 0
 
     @property
+    def spare_share(self) -> float:
+        """The share that a plan leaves unused, for fragmentation and for the estimate's error."""
+        return _GPU_SPARE if self.is_gpu else _CPU_SPARE
+
+    @property
     def usable_bytes(self) -> int:
         """The most that a plan may use."""
-        spare = _GPU_SPARE if self.is_gpu else _CPU_SPARE
-        return int((self.total_bytes - self.taken_bytes) * (1 - spare))
+        return int((self.total_bytes - self.taken_bytes) * (1 - self.spare_share))
 
     @property
     def hopeless_bytes(self) -> int:
