@@ -5,9 +5,7 @@ import pytest
 import torch
 
 import rowsift
-from rowsift_services.modeling import batching
-from rowsift_services.modeling.model import LanguageModel
-from rowsift_services.modeling.settings import LoadSpec
+from rowsift_services.fitting import devices
 from rowsift_services.runtime import device
 from rowsift_services.runtime.store.store import Store
 from rowsift_services.scoring.score_job import ScoreHandler
@@ -80,10 +78,10 @@ def test_bfloat16_is_used_only_if_it_keeps_the_ranking(client, model):
     assert spearmanr(chosen.table()["score"].to_numpy(), exact).statistic > 0.98
 
 
-def test_a_small_model_gets_larger_batches_than_the_default(model):
-    loaded = LanguageModel.load(model, None, LoadSpec("float32"))
-    assert loaded.device.type == "cuda"
-    assert loaded.batch_tokens > batching.default_tokens(loaded.device)
+def test_the_driver_gives_the_gpu_s_size_as_torch_does():
+    found = devices.for_request(None, in_workers=False)
+    assert found.is_gpu
+    assert found.total_bytes == torch.cuda.mem_get_info()[1]
 
 
 def test_a_job_goes_on_after_the_gpu_really_runs_out(client, server, tmp_path):

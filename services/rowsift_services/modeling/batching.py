@@ -10,8 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
 
 from rowsift_services.modeling.devices import to_device
 from rowsift_services.modeling.encoding.encoder import Encoded
@@ -19,25 +18,11 @@ from rowsift_services.modeling.packed_attention import PackedLayout
 
 # A batch takes no row shorter than this share of its longest, once it is large enough to keep the processor busy.
 _MIN_FILL = 0.85
-# These double, so that a little more or less free memory seldom changes the batches, and with them the rounding.
-_GPU_BATCH_TOKENS = (512, 1024, 2048, 4096, 8192, 16384, 32768)
 
 
 def default_tokens(device: torch.device) -> int:
     """Return the tokens in a batch when nothing is known of the model or the free memory."""
     return 1024 if device.type == "cpu" else 8192
-
-
-def tokens_that_fit(network: nn.Module, free_bytes: int) -> int:
-    """Return the largest batch, in tokens, whose backward pass fits in half of a GPU's free memory.
-
-    The other half is for the references' gradients, and for a bad guess. A token keeps about two values for each input
-    and each output of a linear layer.
-    """
-    weights = (module.weight for module in network.modules() if isinstance(module, nn.Linear | Conv1D))
-    bytes_per_token = sum(2 * sum(weight.shape) * weight.element_size() for weight in weights)
-    fitting = (tokens for tokens in _GPU_BATCH_TOKENS if tokens * bytes_per_token <= free_bytes / 2)
-    return max(fitting, default=_GPU_BATCH_TOKENS[0])
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,8 @@ class SequenceClassifier:
 
     def __init__(self, network: PreTrainedModel) -> None:
         self.network = network
-        self.default_batch_tokens = batching.default_tokens(network.device)
         # The most tokens in a batch. A job may set it.
-        self.batch_tokens = self.default_batch_tokens
+        self.batch_tokens = batching.default_tokens(network.device)
         # Whether training keeps only each block's input, and runs the block again when it goes back.
         self.checkpointing = False
         matmul.accelerate(network)

@@ -70,10 +70,9 @@ class LanguageModel:
         self.unwrapped: PreTrainedModel = network.get_base_model() if hasattr(network, "get_base_model") else network
         self.head = network.get_output_embeddings()
         self.device: torch.device = network.device
-        self.default_batch_tokens = batching.default_tokens(self.device)
         # The next three trade speed for memory, and change results only by rounding. A job's memory plan sets them.
         # The most tokens in a batch.
-        self.batch_tokens = self.default_batch_tokens
+        self.batch_tokens = batching.default_tokens(self.device)
         # Whether a pass with gradients keeps only each block's input, and runs the block again when it goes back.
         self.checkpointing = False
         # The most bytes that whole gradients may take at once. A model with more is taken a few layers at a time.
@@ -107,11 +106,6 @@ class LanguageModel:
     def _for_inference(cls, network: Network) -> "LanguageModel":
         model = cls(network.eval().requires_grad_(False))
         model._check_architecture()
-        if model.device.type == "cuda":
-            torch.cuda.empty_cache()
-            free_bytes, _ = torch.cuda.mem_get_info(model.device)
-            model.default_batch_tokens = batching.tokens_that_fit(network, free_bytes)
-            model.batch_tokens = model.default_batch_tokens
         return model
 
     @cached_property

@@ -18,7 +18,9 @@ from rowsift.results import VariantsSummary
 from rowsift_services.data import tables
 from rowsift_services.data.dataset_job import DatasetJobHandler
 from rowsift_services.fitting import quantization
+from rowsift_services.fitting.job_memory import JobMemory
 from rowsift_services.later_settings import OmitWhen
+from rowsift_services.modeling.memory.workloads import Inference
 from rowsift_services.modeling.settings import LoadSpec
 from rowsift_services.plugins import Item, Plan
 from rowsift_services.runtime.endpoints import Endpoint
@@ -250,7 +252,9 @@ class AugmentHandler(DatasetJobHandler[AugmentSpec]):
         precision = self.resolve_precision(spec.precision, lambda: native_precision(models.local_folders(generator)[0]))
         if spec.backend == "transformers":
             load_spec = LoadSpec(precision, quantization=spec.quantization)
-            return backends.open_transformers(generator, load_spec, self.batch_tokens)
+            workload = Inference(quantization=spec.quantization, generates=True)
+            memory = JobMemory(job_name="The generator", model=generator, workload=workload, execution=self.execution)
+            return backends.open_transformers(generator, load_spec, memory.settings(self, precision))
         return backends.open_vllm(
             generator, precision, self.job.add_notice, self.check_cancel, may_lower_precision=spec.precision == "auto"
         )

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rowsift.errors import InputError, PreconditionError, UnavailableError
+from rowsift_services.modeling.memory.plans import MemorySettings
 from rowsift_services.modeling.settings import LoadSpec
 from rowsift_services.runtime import device, endpoints
 from rowsift_services.runtime.endpoints import ApiServer, RequestFailure
@@ -95,7 +96,7 @@ def diagnose_generator() -> str:
     return f"vLLM, serving {', '.join(model['id'] for model in bases)}"
 
 
-def open_transformers(generator: StoredArtifact, load_spec: LoadSpec, batch_tokens: int | None) -> Backend:
+def open_transformers(generator: StoredArtifact, load_spec: LoadSpec, memory: MemorySettings) -> Backend:
     """Load the generator into this process, unless it is already in memory."""
     from rowsift_services.modeling.encoding.encoder import Vocabulary
     from rowsift_services.modeling.model import LanguageModel
@@ -107,7 +108,7 @@ def open_transformers(generator: StoredArtifact, load_spec: LoadSpec, batch_toke
         return TransformersBackend(LanguageModel.load_merged(base, adapter, load_spec), Vocabulary(base, adapter))
 
     backend = device.warm_model(("generator", generator.id, load_spec), load)
-    backend.model.batch_tokens = batch_tokens or backend.model.default_batch_tokens
+    memory.apply_to(backend.model)
     return backend
 
 

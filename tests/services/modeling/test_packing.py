@@ -119,9 +119,3 @@ def test_of_tokens_that_tie_only_the_first_is_greedy(layer):
     layer.bias[labels[:3]] = 50
     _, greedy = head.log_probs_and_greedy(layer, torch.zeros(1, 8).double(), torch.zeros(4).long(), labels.numpy())
     assert greedy.tolist() == [True, False, False, False]
-
-
-def test_a_gpu_s_batch_grows_with_its_free_memory_within_bounds():
-    network = torch.nn.Sequential(torch.nn.Linear(100, 400), torch.nn.Linear(400, 100))
-    sizes = [batching.tokens_that_fit(network, free) for free in (0, 8000 * 2 * 4096, 8000 * 2 * 4096 - 1, 10**15)]
-    assert sizes == [512, 4096, 2048, 32768]

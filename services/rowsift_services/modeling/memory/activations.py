@@ -12,7 +12,13 @@ from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from rowsift_services.modeling.library_internals import TorchDispatchMode, is_grouped_product, is_scalar_read, transformer_blocks, tree_leaves
+from rowsift_services.modeling.library_internals import (
+    TorchDispatchMode,
+    is_grouped_product,
+    is_scalar_read,
+    transformer_blocks,
+    tree_leaves,
+)
 
 # A forward pass alone, one that fills a cache of keys and values, or a forward and a backward pass.
 PassKind = Literal["forward", "caching", "backward"]

@@ -90,16 +90,16 @@ class Estimate:
         footprint = self.footprint
         rows_of_process = math.ceil(workload.batch_size / workload.processes)
         tokens = min(self._tokens(), rows_of_process * workload.longest_row)
+        head_count = footprint.vocabulary * footprint.width
         if workload.tuning == "full":
             held = self._full_tuning_state(workload)
-            head_bytes = footprint.vocabulary * footprint.width * (_FLOAT32 + self._value_bytes)
-            logits = self._logits_by_position(tokens) + head_bytes
+            # The chunks' gradients for the head are added up, and then added to that of earlier batches.
+            logits = self._logits_by_position(tokens) + head_count * (2 * _FLOAT32 + self._autocast_bytes)
         else:
-            trained_count = footprint.adapter_count or footprint.new_lora_count(workload.lora_rank, workload.lora_modules)
-            # Each has a gradient and two moments, all in float32.
-            held = {**self._weights(), "optimiser": 3 * _FLOAT32 * trained_count}
-            held["adapter"] = _FLOAT32 * trained_count
-            logits = self._logits_by_position(tokens) if footprint.changes_logits else self._logits_by_vocabulary(tokens)
+            held = self._lora_state(workload)
+            logits = (
+                self._logits_by_position(tokens) if footprint.changes_logits else self._logits_by_vocabulary(tokens)
+            )
         yield {**held, "activations": self._kept(tokens), "logits": logits}
         yield {**held, "activations": self._kept(tokens) + self._backward_workspace(tokens)}
 
@@ -156,6 +156,11 @@ class Estimate:
         return 2 if self.precision == "bfloat16" else _FLOAT32
 
     @property
+    def _autocast_bytes(self) -> int:
+        """The size of the copy in which a trained weight computes, if it needs one."""
+        return 2 if self.precision == "bfloat16" else 0
+
+    @property
     def _state_bytes(self) -> int:
         """The size of one token's hidden state."""
         return self.footprint.width * self._value_bytes
@@ -173,6 +178,19 @@ class Estimate:
             "adapter": _FLOAT32 * footprint.adapter_count,
         }
 
+    def _lora_state(self, workload: Training) -> Parts:
+        """Return the weights, and an adapter in float32 with its gradients and Adam's two moments."""
+        footprint = self.footprint
+        trained_count, expert_count = footprint.adapter_count, 0.0
+        if not trained_count:
+            trained_count, expert_count = footprint.new_lora(workload.lora_rank, workload.lora_modules)
+        # peft adds its update to a copy of the experts' weights, which autograd keeps, and then gives a gradient.
+        block_count = max(1, len(footprint.block_names))
+        blocks_copied = 3 if self.settings.checkpointing else block_count + 2
+        copies = expert_count * self._value_bytes * blocks_copied / block_count
+        adapter_bytes = _FLOAT32 * trained_count
+        return {**self._weights(), "adapter": adapter_bytes + copies, "optimiser": 3 * adapter_bytes}
+
     def _full_tuning_state(self, workload: Training) -> Parts:
         """Return the weights, their gradients and Adam's moments, which are all in float32 and may be sharded."""
         footprint = self.footprint
@@ -181,19 +199,33 @@ class Estimate:
             # FSDP holds two blocks whole, and the weights outside the blocks, each with its gradient.
             gathered = 2 * footprint.largest_block_count + footprint.count_outside_blocks
             copies = gathered * (self._value_bytes + _FLOAT32)
-        elif self.precision == "bfloat16":
-            # Autograd keeps autocast's copy of each weight.
-            copies = 2 * (footprint.largest_block_count if self.settings.checkpointing else footprint.weight_count)
         else:
-            copies = 0
+            # Autograd keeps autocast's copy of each weight.
+            in_blocks = footprint.weight_count - footprint.count_outside_blocks
+            copies = self._autocast_bytes * (
+                footprint.largest_block_count if self.settings.checkpointing else in_blocks
+            )
         return {"weights": own_bytes + copies, "optimiser": 3 * own_bytes}
 
     def _kept(self, tokens: int) -> float:
         """Return the activations that exist when a forward pass has ended."""
         blocks = self.footprint.blocks(self.precision, self.workload.longest_row, "backward")
-        in_blocks = len(blocks) * self._state_bytes if self.settings.checkpointing else sum(b.kept for b in blocks)
+        state_in_float32 = _FLOAT32 * self.footprint.width
+        is_full_tuning = isinstance(self.workload, Training) and self.workload.tuning == "full"
+        if self.settings.checkpointing:
+            in_blocks: float = len(blocks) * (state_in_float32 if is_full_tuning else self._state_bytes)
+        else:
+            in_blocks = sum(block.kept for block in blocks)
+            # A block's two norms keep more if their weights get gradients.
+            if is_full_tuning:
+                in_blocks += len(blocks) * 2 * state_in_float32
+            elif isinstance(self.workload, GradientScoring) and self._scores_norms(self.workload):
+                in_blocks += len(blocks) * 2 * self._state_bytes
         # The last norm keeps its input in float32, and the head its own input and that input's gradient.
-        return tokens * (in_blocks + 4 * _FLOAT32 * self.footprint.width)
+        return tokens * (in_blocks + state_in_float32 + 2 * self._state_bytes)
+
+    def _scores_norms(self, workload: GradientScoring) -> bool:
+        return any(len(shape) == 1 for shape in self.footprint.shapes(workload.parameters).values())
 
     def _backward_workspace(self, tokens: int) -> float:
         """Return what the backward pass of one block holds besides `_kept`."""
@@ -205,7 +237,7 @@ class Estimate:
     def _logits_by_vocabulary(self, tokens: int) -> float:
         """Return the memory of `head.py`, which runs a plain head on a part of the vocabulary at a time."""
         entries = _GPU_CHUNK_LOGITS if self.device.is_gpu else _CPU_VOCABULARY_CHUNK_LOGITS
-        return min(entries, tokens * self.footprint.vocabulary) * (self._value_bytes + 2 * _FLOAT32)
+        return min(entries, tokens * self.footprint.vocabulary) * 2 * _FLOAT32
 
     def _logits_by_position(self, tokens: int) -> float:
         """Return the memory of a head that training runs, and differentiates, on some positions at a time."""

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import nn
-from transformers import AutoConfig, PreTrainedModel
-from transformers.pytorch_utils import Conv1D
+from transformers import PreTrainedModel
 
+from rowsift_services.modeling import lora_targets
 from rowsift_services.modeling.gradients.capture import select_parameters
 from rowsift_services.modeling.library_internals import transformer_blocks
-from rowsift_services.modeling.loading import weights
+from rowsift_services.modeling.loading import configs, weights
 from rowsift_services.modeling.loading.quantization import stored_bytes
 from rowsift_services.modeling.loading.quantized_weight import QuantizedWeight
 from rowsift_services.modeling.memory.activations import BlockMemory, PassKind, measure_blocks
@@ -27,6 +28,13 @@ _ON_META = LoadSpec("float32", device="meta")
 _LENGTH_STEP = 128
 # The settings by which a model scales or caps its head's output.
 _LOGIT_SETTINGS = ("final_logit_softcapping", "logit_scale", "logits_scaling")
+
+
+class LoraSize(NamedTuple):
+    """How many weights an adapter has, and how many weights of routed experts it adapts."""
+
+    weight_count: int
+    adapted_expert_count: int
 
 
 class Footprint:
@@ -43,6 +51,7 @@ class Footprint:
         self._lock = threading.Lock()
         self._measured: dict[tuple[str, int, PassKind], Sequence[BlockMemory]] = {}
         self._shapes: dict[str, Shapes] = {}
+        self._lora_targets: dict[str, lora_targets.LoraTargets] = {}
 
         parameters = list(self._network.parameters())
         packed = [parameter for parameter in parameters if isinstance(parameter, QuantizedWeight)]
@@ -52,6 +61,9 @@ class Footprint:
         # A quantised weight is decoded whole each time that it is used.
         self.largest_packed_count = max((parameter.numel() for parameter in packed), default=0)
         _unpack(self._network)
+        # A layer with a matrix then keeps its input, as it does for an adapter and for a row's own gradient.
+        for parameter in self._network.parameters():
+            parameter.requires_grad_(parameter.ndim > 1)
 
         config = self._network.config.get_text_config()
         self.vocabulary, self.width = self._network.get_input_embeddings().weight.shape
@@ -75,8 +87,7 @@ class Footprint:
     @cached_property
     def saved_dtype(self) -> torch.dtype | None:
         """The precision of the weights in the model's files, if its configuration says."""
-        config = AutoConfig.from_pretrained(self._base, trust_remote_code=False)
-        return config.dtype or config.get_text_config().dtype
+        return configs.saved_dtype(self._base)
 
     def weight_bytes(self, value_bytes: int) -> int:
         """Return the memory of the base model's weights, when each that is not quantised takes `value_bytes`."""
@@ -87,16 +98,17 @@ class Footprint:
         """How many weights the model's adapter has."""
         return count_weights(self.shapes("all")) - self.weight_count if self._adapter else 0
 
-    def new_lora_count(self, rank: int, modules: str) -> int:
-        """Return how many weights a new LoRA adapter would have, for a value of `--lora-modules`."""
-        names = tuple(f".{name.strip()}" for name in modules.split(","))
-        sides = 0
-        for name, module in self._network.named_modules():
-            in_block = name.startswith(tuple(self.block_names))
-            is_chosen = in_block if modules == "all-linear" else f".{name}".endswith(names)
-            if is_chosen and isinstance(module, nn.Linear | nn.Embedding | Conv1D):
-                sides += sum(module.weight.shape)
-        return rank * sides
+    def new_lora(self, rank: int, modules: str) -> LoraSize:
+        """Return the size of a new adapter, for values of `--lora-rank` and `--lora-modules`."""
+        if modules not in self._lora_targets:
+            self._lora_targets[modules] = lora_targets.choose(
+                self._network, [name.strip() for name in modules.split(",")]
+            )
+        targets = self._lora_targets[modules]
+        experts = [self._network.get_parameter(name) for name in targets.parameters]
+        sides = sum(sum(self._network.get_parameter(f"{name}.weight").shape) for name in targets.modules)
+        sides += sum(len(weight) * sum(weight.shape[1:]) for weight in experts)
+        return LoraSize(rank * sides, sum(weight.numel() for weight in experts))
 
     def shapes(self, selector: str) -> Shapes:
         """Return the shapes of the parameters that a value of `--parameters` chooses."""

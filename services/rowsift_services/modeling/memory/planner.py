@@ -114,7 +114,9 @@ class Planner:
         """Return the precision to plan for, which for "auto" is the larger of those that the job may choose."""
         if workload.precision != "auto":
             return workload.precision
-        is_scoring = workload.checks_precision if isinstance(workload, Inference) else not isinstance(workload, Training)
+        is_scoring = (
+            workload.checks_precision if isinstance(workload, Inference) else not isinstance(workload, Training)
+        )
         is_native = self._device.is_gpu and not is_scoring and self._footprint(workload).saved_dtype == torch.bfloat16
         return "bfloat16" if is_native else "float32"
 
@@ -220,8 +222,11 @@ def _settings_by_speed(workload: Workload, device: DeviceMemory) -> Iterator[Mem
     busy_sizes = [size for size in sizes if size >= _busy_tokens(device)]
     if workload.batch_tokens:
         sizes = busy_sizes = [workload.batch_tokens]
-    start = MemorySettings(batch_tokens=sizes[0], longest_row=workload.longest_row, has_gradients=has_gradients)
-    yield from (replace(start, batch_tokens=size) for size in busy_sizes)
+    has_dropout = isinstance(workload, Training) and workload.has_dropout
+    start = MemorySettings(
+        batch_tokens=sizes[0], longest_row=workload.longest_row, has_gradients=has_gradients, has_dropout=has_dropout
+    )
+    yield from (replace(start, batch_tokens=size) for size in (busy_sizes[:1] if has_dropout else busy_sizes))
     yield from (replace(start, batch_tokens=size, checkpointing=has_gradients) for size in sizes)
     yield replace(start, batch_tokens=sizes[-1], checkpointing=has_gradients, gradient_bytes=MIN_GRADIENT_BYTES)
 

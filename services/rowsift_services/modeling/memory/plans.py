@@ -10,6 +10,7 @@ WorkloadT = TypeVar("WorkloadT", bound=Workload, covariant=True)
 
 # What CUDA itself takes of a GPU, beside the tensors.
 CUDA_CONTEXT_BYTES = 8 * 10**8
+DROPOUT_NOTICE = "Smaller batches draw other masks for dropout, so the result differs as it would with another seed."
 MIN_BATCH_TOKENS = 64
 MIN_GRADIENT_BYTES = 1 << 26
 _GPU_SPARE = 0.1
@@ -58,6 +59,8 @@ class MemorySettings:
     longest_row: int = MIN_BATCH_TOKENS
     # Whether the job runs backward passes. If not, only the size of its batches matters.
     has_gradients: bool = False
+    # Whether other batches would draw other masks for dropout, so that checkpointing is to be tried before them.
+    has_dropout: bool = False
 
     def apply_to(self, model: object) -> None:
         """Make a `LanguageModel` or a `SequenceClassifier` run with these settings. The latter reads only the first."""
@@ -69,7 +72,10 @@ class MemorySettings:
         """Return the next settings to try after memory has run out, and what changed, or None if nothing is left."""
         can_halve = self.batch_tokens >= 2 * MIN_BATCH_TOKENS
         halved = replace(self, batch_tokens=self.batch_tokens // 2), "in smaller batches"
-        if can_halve and self.batch_tokens > self.longest_row:
+        if self.has_dropout:
+            halved = halved[0], f"in smaller batches. {DROPOUT_NOTICE.removesuffix('.')}"
+        should_keep_batches = self.has_dropout and not self.checkpointing
+        if can_halve and self.batch_tokens > self.longest_row and not should_keep_batches:
             return halved
         if self.has_gradients and not self.checkpointing:
             return replace(self, checkpointing=True), "with activation checkpointing"

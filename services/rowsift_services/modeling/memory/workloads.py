@@ -66,6 +66,8 @@ class Training(Workload):
     batch_size: int = 8
     # How many devices train together.
     processes: int = 1
+    # Whether the model or its adapter drops out. The masks follow the batches, so then those are kept if they can be.
+    has_dropout: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
