@@ -10,8 +10,10 @@ from pydantic import AfterValidator
 from rowsift.options import Precision, Quantization
 from rowsift_services.data.dataset_job import DatasetJobHandler
 from rowsift_services.data.tables import Dataset, DatasetRow
+from rowsift_services.fitting.job_memory import JobMemory
 from rowsift_services.later_settings import OmitWhen
 from rowsift_services.modeling import patterns
+from rowsift_services.modeling.memory.workloads import Workload
 from rowsift_services.modeling.settings import Encoding, LoadSpec
 from rowsift_services.runtime.jobs.handler import Spec
 from rowsift_services.runtime.store.ids import DatasetId, ModelId
@@ -65,7 +67,11 @@ class GradientJobHandler(DatasetJobHandler[GradientSpecT]):
 
     @cached_property
     def _checkpoint(self) -> StoredCheckpoint:
-        return StoredCheckpoint(self, self.spec.model, partial(trace_memory, self.store, self.spec, self.execution))
+        return StoredCheckpoint(self, self.spec.model, self._job_memory)
+
+    def _job_memory(self) -> JobMemory[Workload]:
+        """Describe the job to the memory planner."""
+        return trace_memory(self.store, self.spec, self.execution)
 
     @cached_property
     def _encoder(self) -> "Encoder":

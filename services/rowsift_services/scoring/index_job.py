@@ -11,11 +11,14 @@ from pydantic import Field
 from rowsift.results import IndexSummary
 from rowsift_services.data import tables
 from rowsift_services.fitting import quantization
+from rowsift_services.fitting.job_memory import JobMemory
+from rowsift_services.modeling.memory.workloads import Workload
 from rowsift_services.runtime.jobs.handler import Stage
 from rowsift_services.runtime.jobs.progress import progress_counter
 from rowsift_services.runtime.workers.prefetch import ShardPrefetcher
 from rowsift_services.scoring import sketch_index
 from rowsift_services.scoring.base_job import GradientJobHandler, GradientSpec
+from rowsift_services.scoring.memory import index_memory
 from rowsift_services.scoring.passes import ShardOutput
 from rowsift_services.scoring.rows import UsableRows, describe_unread
 
@@ -69,6 +72,9 @@ class IndexHandler(GradientJobHandler[IndexSpec]):
         if in_use := quantization.format_in_use(model, self.spec.quantization):
             summary["quantization"] = in_use
         return self.publish("index", summary)
+
+    def _job_memory(self) -> JobMemory[Workload]:
+        return index_memory(self.store, self.spec, self.execution)
 
     @cached_property
     def _shards(self) -> list[range]:

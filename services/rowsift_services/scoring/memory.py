@@ -1,10 +1,10 @@
 """Describes the scoring service's jobs to the memory planner."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from rowsift_services.fitting.job_memory import JobMemory
-from rowsift_services.modeling.memory.workloads import GradientScoring, HoldsMemory, Inference, WholeGradients
+from rowsift_services.modeling.memory.workloads import GradientScoring, Inference
 from rowsift_services.plugins import Method
 from rowsift_services.runtime.jobs.job import ExecutionSettings
 from rowsift_services.runtime.store import manifests
@@ -26,11 +26,10 @@ def method_workload(method: Method, parameters: str | None = None) -> GradientSc
         return Inference(longest_row=_CLASSIFIER_TOKENS, is_classifier=True, checks_precision=True)
     if not method.needs_gradients:
         return Inference(reads_all_layers=method.reads_tokens, checks_precision=True)
-    holder = method if hasattr(method, "held_bytes") else WholeGradients()
     return GradientScoring(
         parameters=parameters or method.default_parameters,
         has_default_parameters=parameters is None,
-        method=cast(HoldsMemory, holder),
+        method=method,
     )
 
 
@@ -61,10 +60,16 @@ def score_memory(
     )
 
 
+def index_memory(store: Store, spec: "GradientSpec", execution: ExecutionSettings) -> JobMemory[GradientScoring]:
+    """Describe the making of an index, once its settings are those with which a trace fits."""
+    memory = trace_memory(store, spec, execution)
+    return replace(memory, job_name="Indexing", workload=replace(memory.workload, columns=0, scores_tokens=False))
+
+
 def trace_memory(
     store: Store, spec: "GradientSpec", execution: ExecutionSettings, *, has_default_parameters: bool = False
 ) -> JobMemory[GradientScoring]:
-    """Describe a trace. An index is described as one too, since it must have the settings of those that search it."""
+    """Describe a trace. An index is resolved as one too, since it must have the settings of those that search it."""
     workload = GradientScoring(
         precision=spec.precision,
         quantization=spec.quantization,

@@ -1,7 +1,7 @@
 """Measures a model's activations by running one block of each kind on the meta device, which computes nothing."""
 
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Literal, NamedTuple
@@ -122,7 +122,11 @@ class _LiveBytes(TorchDispatchMode):
         self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def __torch_dispatch__(
-        self, operator: Callable[..., object], types: object, args: tuple = (), kwargs: Mapping | None = None
+        self,
+        operator: Callable[..., object],
+        types: object,
+        args: Sequence[Tensor] = (),
+        kwargs: Mapping[str, Tensor] | None = None,
     ) -> object:
         if is_scalar_read(operator) and args[0].is_meta:
             # There are no values. Models read one only to look for padding, or for a row beyond some length.
@@ -150,7 +154,11 @@ class _FusedAttentionMode(TorchFunctionMode):
     """Makes attention take the memory of a fused kernel. The meta device has none, and would form every score."""
 
     def __torch_function__(
-        self, function: Callable[..., object], types: object, args: tuple = (), kwargs: Mapping | None = None
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[Tensor] = (),
+        kwargs: Mapping[str, Tensor] | None = None,
     ) -> object:
         if getattr(function, "__name__", "") == "scaled_dot_product_attention":
             query, key, value = args[:3]
@@ -167,7 +175,7 @@ class _AttentionShapes(torch.autograd.Function):
     def forward(ctx: FunctionCtx, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         lines, heads, tokens, _ = query.shape
         result = query.new_empty(lines, tokens, heads, value.shape[-1]).transpose(1, 2)
-        ctx.save_for_backward(query, key, value, mask, result)
+        ctx.save_for_backward(query, key, value, mask, result)  # type: ignore[arg-type]
         return result
 
     @staticmethod

@@ -55,7 +55,8 @@ class Estimate:
         else:
             assert isinstance(workload, Inference)
             yield from self._inference(workload)
-        if not self.device.is_gpu:
+        # Short of memory, the system would drop mapped files from a process. It knows nothing of a cap.
+        if self.device.is_capped and not self.device.is_gpu:
             yield self._loading()
 
     # The moments of each kind of job

@@ -13,7 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from rowsift_services.modeling import lora_targets
-from rowsift_services.modeling.gradients.capture import select_parameters
+from rowsift_services.modeling.gradients.selection import select_parameters
 from rowsift_services.modeling.library_internals import transformer_blocks
 from rowsift_services.modeling.loading import configs, weights
 from rowsift_services.modeling.loading.quantization import stored_bytes

@@ -49,11 +49,8 @@ class Planner:
     def plan(self, workload: WorkloadT) -> Plan[WorkloadT]:
         """Return the fastest plan that fits, or else the smallest. Nothing that changes the job's result is changed."""
         block = self._largest_block(workload) if isinstance(workload, GradientScoring) else 1
-        for settings in _settings_by_speed(workload, self._device):
-            plan = self._plan_with(workload, settings, block)
-            if plan.fits:
-                break
-        return plan
+        plans = [self._plan_with(workload, settings, block) for settings in _settings_by_speed(workload, self._device)]
+        return next((plan for plan in plans if plan.fits), None) or min(plans, key=lambda plan: plan.peak_bytes)
 
     def resolve(self, workload: WorkloadT) -> Plan[WorkloadT]:
         """Plan a job, changing the defaults that decide its result if it cannot fit with them.
@@ -65,8 +62,8 @@ class Planner:
             if plan.fits:
                 return plan
             tried.append(plan)
-        smallest = min(tried, key=lambda plan: plan.peak_bytes)
-        return next((plan for plan in tried if not plan.is_hopeless), smallest)
+        without_spare = (plan for plan in tried if plan.peak_bytes <= self._device.total_bytes)
+        return next(without_spare, None) or min(tried, key=lambda plan: plan.peak_bytes)
 
     def remedies(self, workload: Workload) -> list[Remedy]:
         """Return changes that each make a job fit. Each has been planned, and has one flag if one is enough."""
@@ -89,8 +86,7 @@ class Planner:
         """
         if not plan.is_hopeless:
             return
-        remedies = self.remedies(requested or plan.workload)
-        options = [f"{remedy.flags} (needs {format_size(remedy.peak_bytes)})" for remedy in remedies]
+        options = [remedy.flags for remedy in self.remedies(requested or plan.workload)]
         size = f"{format_size(self.size_needed(plan))} of memory"
         advice = f"Give {', or '.join(options)}, or run it with {size}." if options else f"Run it with {size}."
         raise PreconditionError(f"{job_name} does not fit: it needs {self._shortfall(plan)}. {advice}")
@@ -122,8 +118,8 @@ class Planner:
 
     def _largest_block(self, workload: GradientScoring) -> int:
         """Return the most columns that fit in one pass, in batches that still keep the device busy."""
-        if workload.block:
-            return min(workload.block, workload.columns)
+        if workload.block or workload.columns <= 1:
+            return min(workload.block or 1, workload.columns)
         batch_tokens = workload.batch_tokens or _busy_tokens(self._device)
         settings = MemorySettings(batch_tokens=batch_tokens, checkpointing=True, has_gradients=True)
 
@@ -149,7 +145,7 @@ class Planner:
         for selector, description in self._fewer_parameters(scoring):
             share = count_weights(footprint.shapes(selector)) / footprint.weight_count
             notice = (
-                f"Only {description} are scored, which is {share:.0%} of the weights, because --parameters "
+                f"The scores use only {description} ({share:.0%} of the weights), because --parameters "
                 f"{scoring.parameters} would need {self._shortfall(plan)}. That is --parameters '{selector}'."
             )
             yield replace(self.plan(replace(scoring, parameters=selector)), notices=(*plan.notices, notice))

@@ -15,8 +15,9 @@ MIN_BATCH_TOKENS = 64
 MIN_GRADIENT_BYTES = 1 << 26
 _GPU_SPARE = 0.1
 _CPU_SPARE = 0.05
-# A job whose estimate is over the memory by less than this share is tried, since the estimate may be that far out.
-_ESTIMATE_ERROR = 0.15
+# These parts of a peak are known exactly. The others may be overestimated by the share below.
+_EXACT_PARTS = ("weights", "adapter", "optimiser", "reference gradients")
+_ESTIMATE_ERROR = 0.3
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,6 @@ class DeviceMemory:
         """The most that a plan may use."""
         return int((self.total_bytes - self.taken_bytes) * (1 - self.spare_share))
 
-    @property
-    def hopeless_bytes(self) -> int:
-        """The estimate above which a job is refused. Nothing stops a process at a CPU's cap, so that is not risked."""
-        if self.is_capped and not self.is_gpu:
-            return self.total_bytes
-        return int(self.total_bytes * (1 + _ESTIMATE_ERROR))
-
 
 @dataclass(frozen=True, kw_only=True)
 class MemorySettings:
@@ -63,7 +57,7 @@ class MemorySettings:
     has_dropout: bool = False
 
     def apply_to(self, model: object) -> None:
-        """Make a `LanguageModel` or a `SequenceClassifier` run with these settings. The latter reads only the first."""
+        """Make a `LanguageModel` or a `SequenceClassifier` run with these settings."""
         vars(model).update(
             batch_tokens=self.batch_tokens, checkpointing=self.checkpointing, gradient_bytes=self.gradient_bytes
         )
@@ -113,8 +107,12 @@ class Plan(Generic[WorkloadT]):
 
     @property
     def is_hopeless(self) -> bool:
-        """Whether the job is too far from fitting to be worth a try."""
-        return self.peak_bytes > self.device.hopeless_bytes
+        """Whether the job cannot fit even if the estimate is too high, so that it is not worth a try."""
+        if self.device.is_capped and not self.device.is_gpu:
+            # Nothing would stop the process at the cap.
+            return self.peak_bytes > self.device.total_bytes
+        estimated_bytes = sum(size for name, size in self.parts.items() if name not in _EXACT_PARTS)
+        return self.peak_bytes - _ESTIMATE_ERROR * estimated_bytes > self.device.total_bytes
 
 
 @dataclass(frozen=True)

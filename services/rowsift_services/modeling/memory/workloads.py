@@ -78,7 +78,7 @@ class GradientScoring(Workload):
     parameters: str = "all"
     # Whether the user left `parameters` unset, so that the planner may choose fewer.
     has_default_parameters: bool = False
-    # How many columns of scores there are: one for a mean, and one for each reference under `--aggregate matrix`.
+    # How many columns of scores there are: one for a mean, one for each reference in a matrix, and none for an index.
     columns: int = 1
     # The user's own `--block`: how many columns are scored in one pass.
     block: int | None = None
