@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from enum import IntEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from rowsift_services.runtime.failures import Interrupted
 from rowsift_services.runtime.jobs.handler import JobHandler, S
@@ -74,6 +74,13 @@ class Checkpointer:
         self._saved_steps = 0
         self._guessed_pause = 0.0
         self._shortest_pause: float | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Let a save that is under way finish. After an error, that is the one to resume from."""
+        self._uploader.shutdown()
 
     def load(self) -> Mapping[str, "Tensor"] | None:
         """Return the latest whole state that an earlier attempt saved, with any number of processes."""

@@ -1,6 +1,7 @@
 """Trains a model to predict a number from a text, by its squared error."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from scipy.stats import spearmanr
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rowsift_services.modeling import batching, chunks
+from rowsift_services.modeling import batching, checkpointing, chunks
 from rowsift_services.modeling.classifier import SequenceClassifier
 from rowsift_services.modeling.devices import to_device
 from rowsift_services.modeling.loading import weights
@@ -20,6 +21,8 @@ from rowsift_services.training.process_group import ProcessGroup
 from rowsift_services.training.settings import Settings
 
 _BEST_PREFIX = "best/"
+# A row's loss needs all of its chunks at once. One that fills more batches than this is run with checkpointing.
+_MOST_BATCHES_KEPT = 4
 
 
 @dataclass(frozen=True)
@@ -95,13 +98,17 @@ class RegressorTrainer(Trainer[RegressionExample]):
 
     def _predict(self, rows: Sequence[RegressionExample]) -> Iterator[tuple[list[RegressionExample], Tensor]]:
         """Yield some rows at a time with their predictions, [rows]. Each is the mean over the row's chunks."""
+        network = self.model.network
         lengths = [sum(map(len, row.chunks)) for row in rows]
         for indices in batching.group_by_length(lengths, self.model.batch_tokens):
             batch_rows = [rows[index] for index in indices]
             all_chunks = [chunk for row in batch_rows for chunk in row.chunks]
             by_chunk: dict[int, Tensor] = {}
-            for chunk_indices, logits in chunks.classify(self.model.network, all_chunks, self.model.batch_tokens):
-                by_chunk.update(zip(chunk_indices, logits[:, 0], strict=True))
+            is_long = lengths[indices[0]] > _MOST_BATCHES_KEPT * self.model.batch_tokens
+            should_checkpoint = torch.is_grad_enabled() and (self.model.checkpointing or is_long)
+            with checkpointing.enabled(network, nullcontext) if should_checkpoint else nullcontext():
+                for chunk_indices, logits in chunks.classify(network, all_chunks, self.model.batch_tokens):
+                    by_chunk.update(zip(chunk_indices, logits[:, 0], strict=True))
             outputs = torch.stack([by_chunk[index] for index in range(len(all_chunks))])
             by_row = outputs.split([len(row.chunks) for row in batch_rows])
             yield batch_rows, torch.stack([row_outputs.mean() for row_outputs in by_row])

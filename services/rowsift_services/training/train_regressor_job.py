@@ -9,6 +9,7 @@ from rowsift.errors import InputError
 from rowsift.results import RegressorSummary
 from rowsift_services.data import tables
 from rowsift_services.data.scores import scores_for
+from rowsift_services.modeling.memory.plans import MemorySettings
 from rowsift_services.runtime.jobs.handler import Spec
 from rowsift_services.runtime.store.ids import DatasetId, ModelId, ScoresId
 from rowsift_services.training.base_job import TrainingJobHandler
@@ -75,11 +76,16 @@ class TrainRegressor(TrainingJobHandler[RegressorSpec]):
         training_rows = examples[held_out_count:]
 
         trainer = regressor.RegressorTrainer(network, training_rows, held_out, spec.training_settings())
-        trainer.model.batch_tokens = self.batch_tokens or trainer.model.batch_tokens
-        checkpointer = Checkpointer(self, ProcessGroup())
-        if state := checkpointer.load():
-            trainer.restore(state)
-        checkpointer.train(trainer, trainer.steps)
+        batch_tokens = self.batch_tokens or trainer.model.batch_tokens
+        longest = max(sum(map(len, example.chunks)) for example in examples)
+        settings = MemorySettings(batch_tokens=batch_tokens, longest_row=longest, has_gradients=True)
+        self.memory.plan_once(lambda: settings)
+        self.memory.apply_to(trainer.model)
+        trainer.run_that_fits = self.memory.run
+        with Checkpointer(self, ProcessGroup()) as checkpointer:
+            if state := checkpointer.load():
+                trainer.restore(state)
+            checkpointer.train(trainer, trainer.steps)
 
         network.load_state_dict(trainer.best_weights, strict=False)
         network.save_pretrained(self.scratch)

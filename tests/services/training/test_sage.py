@@ -53,7 +53,7 @@ def start(base, folder, adapter=None, **settings):
     tokenizer = support.tokenizer(chat=True)
     tokenizer.pad_token = tokenizer.eos_token
     network = networks.prepare(base, adapter, Settings(), LoadSpec("float32"))
-    return StageTrainer(network, tokenizer, StageSettings(**settings), folder, None), network, tokenizer
+    return StageTrainer(network, tokenizer, StageSettings(**settings), folder), network, tokenizer
 
 
 def weights(run):

@@ -3,6 +3,7 @@
 import importlib.util
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
@@ -13,6 +14,9 @@ from rowsift.errors import InputError, PreconditionError
 from rowsift.options import Precision
 from rowsift.results import VariantModelSummary
 from rowsift_services.data import tables
+from rowsift_services.fitting import devices
+from rowsift_services.fitting.job_memory import JobMemory
+from rowsift_services.modeling.memory.workloads import Training
 from rowsift_services.modeling.settings import LoadSpec
 from rowsift_services.runtime.jobs.handler import Spec
 from rowsift_services.runtime.store import models
@@ -29,10 +33,11 @@ from rowsift_services.variants.records import Variant
 from rowsift_services.variants.verdicts import RemoteVerifier, VerifierSpec
 
 if TYPE_CHECKING:
+    from peft import PeftModel
     from transformers import PreTrainedTokenizerBase
 
     from rowsift_services.modeling.encoding.encoder import Vocabulary
-    from rowsift_services.training.sage.trainers import StepFigures
+    from rowsift_services.training.sage.trainers import StageTrainer, StepFigures
 
 
 class VariantModelSpec(Spec):
@@ -88,23 +93,25 @@ class TrainVariantModel(TrainingJobHandler[VariantModelSpec]):
         lora_settings = Settings(lora_rank=spec.settings.lora_rank, seed=spec.settings.seed)
         network = networks.prepare(base, adapter, lora_settings, LoadSpec(precision))
 
-        trainer = StageTrainer(network, tokenizer, spec.settings, self.scratch, self.batch_tokens)
-        checkpointer = Checkpointer(self, ProcessGroup())
-        trainer.saved_state = checkpointer.load() or {}
-        trainer.after_step = lambda: checkpointer.after_step(len(trainer.history), trainer.steps, trainer.state)
-        if spec.stage == "grpo":
-            assert spec.verifier
-            grpo_prompts = self._grpo_prompts(tokenizer)
-            verifier = RemoteVerifier(spec.verifier, self.job.add_notice, self.check_cancel)
-            verifier.check()
-            trainer.train_grpo(grpo_prompts, card, verifier)
-            type_counts = Counter(prompt.type for prompt in grpo_prompts)
-        else:
-            sft_examples = self._sft_examples(vocabulary)
-            trainer.train_sft(sft_examples)
-            type_counts = Counter(example.type for example in sft_examples)
-            # GRPO keeps each type's prompt as it found it, so only supervised stages add to the card.
-            card = card.with_training(set(type_counts), [example.original for example in sft_examples])
+        trainer = StageTrainer(network, tokenizer, spec.settings, self.scratch)
+        with Checkpointer(self, ProcessGroup()) as checkpointer:
+            trainer.saved_state = checkpointer.load() or {}
+            trainer.after_step = lambda: checkpointer.after_step(len(trainer.history), trainer.steps, trainer.state)
+            if spec.stage == "grpo":
+                assert spec.verifier
+                grpo_prompts = self._grpo_prompts(tokenizer)
+                verifier = RemoteVerifier(spec.verifier, self.job.add_notice, self.check_cancel)
+                verifier.check()
+                self._plan_memory(trainer, network, precision, trainer.longest_grpo_sequence(grpo_prompts, card))
+                trainer.train_grpo(grpo_prompts, card, verifier)
+                type_counts = Counter(prompt.type for prompt in grpo_prompts)
+            else:
+                sft_examples = self._sft_examples(vocabulary)
+                self._plan_memory(trainer, network, precision, max(len(example.ids) for example in sft_examples))
+                trainer.train_sft(sft_examples)
+                type_counts = Counter(example.type for example in sft_examples)
+                # GRPO keeps each type's prompt as it found it, so only supervised stages add to the card.
+                card = card.with_training(set(type_counts), [example.original for example in sft_examples])
 
         base_reference = models.base_reference(start_model)
         networks.save(network, self.scratch, adapter, base_reference)
@@ -130,6 +137,36 @@ class TrainVariantModel(TrainingJobHandler[VariantModelSpec]):
         else:
             summary["first_loss"], summary["last_loss"] = _first_and_last_means(trainer.history, "loss")
         return self.store_model(summary)
+
+    def _plan_memory(self, trainer: "StageTrainer", network: "PeftModel", precision: str, longest_row: int) -> None:
+        """Set a trainer's micro-batches and checkpointing. If it still runs out, the stage resumes with less."""
+        from rowsift_services.training.sage import colocation
+
+        settings = self.spec.settings
+        is_grpo = self.spec.stage == "grpo"
+        sequences = settings.batch_size * settings.samples if is_grpo else settings.batch_size
+        job_memory = JobMemory(
+            job_name=f"Training the {self.spec.role}",
+            model=self.input_artifact(self.spec.model, "model"),
+            workload=Training(
+                longest_row=longest_row, precision=precision, lora_rank=settings.lora_rank, batch_size=sequences
+            ),
+            execution=self.execution,
+            own_process=True,
+        )
+        trainer.is_memory_limited |= self.device_memory is not None
+        if not (is_grpo and settings.colocate):
+            self.memory.plan_once(lambda: job_memory.settings(self, precision))
+            self.memory.apply_to(trainer)
+            return
+
+        device = devices.for_running_job(self.device_memory)
+        free_bytes = device.total_bytes - device.taken_bytes
+        vllm_bytes = colocation.vllm_bytes(network, sequences, longest_row, free_bytes)
+        trainer.vllm_share = vllm_bytes / devices.for_running_job(None).total_bytes
+        job_memory = replace(job_memory, execution={**self.execution, "device_memory": free_bytes - vllm_bytes})
+        # vLLM cannot start twice in one process, so this stage is never tried again.
+        job_memory.settings(self, precision).apply_to(trainer)
 
     @cached_property
     def _variants(self) -> list[Variant]:

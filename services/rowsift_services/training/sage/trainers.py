@@ -11,7 +11,14 @@ import torch
 from datasets import Dataset
 from peft import PeftModel
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedTokenizerBase, PrinterCallback, Trainer, TrainerCallback
+from transformers import (
+    GenerationConfig,
+    PreTrainedTokenizerBase,
+    PrinterCallback,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from rowsift.errors import InputError
@@ -21,6 +28,7 @@ from rowsift_services.modeling.encoding.encoder import Encoded
 from rowsift_services.modeling.model import LanguageModel
 from rowsift_services.modeling.objectives import CROSS_ENTROPY
 from rowsift_services.training import optimizer_state
+from rowsift_services.training.log_probs import target_log_probs
 from rowsift_services.training.sage import reward
 from rowsift_services.training.sage.examples import IGNORED_LABEL, GrpoPrompt, SftExample
 from rowsift_services.training.sage.settings import StageSettings
@@ -35,6 +43,12 @@ ExampleT = TypeVar("ExampleT", SftExample, GrpoPrompt)
 _KEPT_FIGURES = ("loss", "learning_rate", "grad_norm", "reward", "frac_reward_zero_std", "kl")
 # A step's seed is the stage's times this, plus the step's number.
 _SEED_STRIDE = 1_000_003
+# transformers 5.23 renamed this argument. Earlier versions refuse the new name, and later ones warn of the old.
+_CHECKPOINTING_ARGUMENT = (
+    "activation_checkpointing" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient_checkpointing"
+)
+# TRL makes the tokens of GRPO's prompts itself. vLLM is given room for this many more, in case they differ.
+_SPARE_PROMPT_TOKENS = 16
 
 
 class _CpuSftTrainer(SFTTrainer):  # type: ignore[misc]
@@ -54,7 +68,7 @@ class _CpuSftTrainer(SFTTrainer):  # type: ignore[misc]
             # A verifier's labels are not among its ids, so they are given apart.
             model_inputs.append([ModelInput(ids[:-1], np.flatnonzero(is_target) - 1, labels[is_target])])
         batch = batching.single_batch(model_inputs, model.device)
-        log_probs = objectives.label_log_probs(LanguageModel(model).logits(batch), batch.labels)
+        log_probs = target_log_probs(LanguageModel(model), batch)
         return (objectives.summed_loss(CROSS_ENTROPY, log_probs, rows, "tokens") / num_items_in_batch).float()
 
 
@@ -67,20 +81,25 @@ class StageTrainer(TrainerCallback):  # type: ignore[misc]
         tokenizer: PreTrainedTokenizerBase,
         settings: StageSettings,
         folder: Path,
-        batch_tokens: int | None,
     ) -> None:
         self.history: list[StepFigures] = []
         self.steps = 0
         # To resume, set this to an earlier `state()` before training.
         self.saved_state: Mapping[str, Tensor] = {}
         self.after_step: Callable[[], None] = lambda: None
+        # A job's memory plan sets these two, as it does a `LanguageModel`'s.
+        self.batch_tokens = batching.default_tokens(network.device)
+        self.checkpointing = False
+        # Whether no micro-batch may pass `batch_tokens`. On a CPU with no cap, that size is only the quickest mean.
+        self.is_memory_limited = network.device.type != "cpu"
+        # The share of the GPU that colocated vLLM takes.
+        self.vllm_share = 0.0
         self._network = network
         self._tokenizer = tokenizer
         self._settings = settings
         self._folder = folder
         self._on_cpu = network.device.type == "cpu"
         self._bfloat16 = network.get_input_embeddings().weight.dtype == torch.bfloat16
-        self._batch_tokens = batch_tokens or batching.default_tokens(network.device)
         self._parameters = optimizer_state.trainable_parameters(network)
         self._optimizer = torch.optim.AdamW(self._parameters.values(), lr=settings.learning_rate, weight_decay=0)
         matmul.accelerate(network)
@@ -93,9 +112,10 @@ class StageTrainer(TrainerCallback):  # type: ignore[misc]
         remaining = self._skip_finished_steps(examples)
         if not remaining:
             return
-        mean_length = sum(len(example.ids) for example in examples) / len(examples)
+        lengths = [len(example.ids) for example in examples]
+        length = max(lengths) if self.is_memory_limited else sum(lengths) / len(lengths)
         config = SFTConfig(
-            **self._training_arguments(self._settings.batch_size, mean_length),
+            **self._training_arguments(self._settings.batch_size, length),
             max_length=None,
             train_sampling_strategy="sequential",
             dataset_kwargs={"skip_prepare_dataset": True},
@@ -119,9 +139,10 @@ class StageTrainer(TrainerCallback):  # type: ignore[misc]
         unwrapped = self._network.get_base_model()
         unwrapped.generation_config = GenerationConfig(eos_token_id=unwrapped.generation_config.eos_token_id)
         token_limits = [prompts.token_limit(prompt.original, prompt.plan) for prompt in grpo_prompts]
-        mean_length = sum(token_limits) / len(token_limits)
+        longest = self.longest_grpo_sequence(grpo_prompts, card)
+        length = longest if self.is_memory_limited else sum(token_limits) / len(token_limits)
         config = GRPOConfig(
-            **self._training_arguments(settings.batch_size * settings.samples, mean_length),
+            **self._training_arguments(settings.batch_size * settings.samples, length),
             num_generations=settings.samples,
             max_completion_length=max(token_limits),
             temperature=settings.temperature,
@@ -131,14 +152,23 @@ class StageTrainer(TrainerCallback):  # type: ignore[misc]
             chat_template_kwargs={"enable_thinking": False},
             use_vllm=settings.colocate,
             vllm_mode="colocate",
+            vllm_max_model_length=longest,
+            vllm_gpu_memory_utilization=self.vllm_share,
         )
-        rows = []
-        for index, prompt in enumerate(remaining):
-            messages = prompts.generator_prompt(prompt.type, prompt.original, prompt.plan, card).messages(
-                self._tokenizer
-            )
-            rows.append({"prompt": messages, "index": index})
+        rows = [
+            {"prompt": _chat_prompt(prompt, card).messages(self._tokenizer), "index": index}
+            for index, prompt in enumerate(remaining)
+        ]
         self._run_trl(GRPOTrainer, args=config, train_dataset=Dataset.from_list(rows), reward_funcs=verifier)
+
+    def longest_grpo_sequence(self, grpo_prompts: Sequence[GrpoPrompt], card: prompts.ModelCard) -> int:
+        """Return the most tokens in a prompt with its reply. Every reply may be as long as the longest limit."""
+        chats = {_chat_prompt(prompt, card) for prompt in grpo_prompts}
+        longest_prompt = max(len(chat.tokens(self._tokenizer)) for chat in chats)
+        longest_reply = max(prompts.token_limit(prompt.original, prompt.plan) for prompt in grpo_prompts)
+        longest = longest_prompt + _SPARE_PROMPT_TOKENS + longest_reply
+        # vLLM refuses a length beyond the model's window.
+        return min(longest, getattr(self._network.config, "max_position_embeddings", longest))
 
     def state(self) -> dict[str, Tensor]:
         """Return all that resuming needs. The history is JSON, kept as a tensor of bytes."""
@@ -175,11 +205,11 @@ class StageTrainer(TrainerCallback):  # type: ignore[misc]
             self._restore_weights()
         return remaining
 
-    def _training_arguments(self, step_sequences: int, mean_length: float) -> dict[str, object]:
-        """Return the arguments that both trainers share, for steps of so many sequences."""
+    def _training_arguments(self, step_sequences: int, length: float) -> dict[str, object]:
+        """Return the arguments that both trainers share, for steps of so many sequences of about this length."""
         # TRL needs micro-batches of equal size, so this takes the largest that divides a step and fits the budget.
         divisors = (size for size in range(1, step_sequences + 1) if step_sequences % size == 0)
-        micro_batch = max((size for size in divisors if size * mean_length <= self._batch_tokens), default=1)
+        micro_batch = max((size for size in divisors if size * length <= self.batch_tokens), default=1)
         return {
             "output_dir": str(self._folder),
             "per_device_train_batch_size": micro_batch,
@@ -188,7 +218,7 @@ class StageTrainer(TrainerCallback):  # type: ignore[misc]
             "seed": self._settings.seed,
             "use_cpu": self._on_cpu,
             "bf16": self._bfloat16,
-            "activation_checkpointing": False,
+            _CHECKPOINTING_ARGUMENT: self.checkpointing,
             "dataloader_pin_memory": False,
             "logging_steps": 1,
             "logging_nan_inf_filter": False,
@@ -222,3 +252,7 @@ class StageTrainer(TrainerCallback):  # type: ignore[misc]
     def _restore_weights(self) -> None:
         if self.saved_state:
             optimizer_state.load_state(self._optimizer, self._parameters, self.saved_state)
+
+
+def _chat_prompt(prompt: GrpoPrompt, card: prompts.ModelCard) -> prompts.Prompt:
+    return prompts.generator_prompt(prompt.type, prompt.original, prompt.plan, card)
