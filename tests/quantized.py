@@ -16,8 +16,8 @@ def round_trip(values, kind="nf4", nested=False):
     """Return what bitsandbytes gives back for some values, once it has put them in 4 bits."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
-    codes, state = quantize_4bit(values.float().contiguous(), blocksize=64, quant_type=kind, compress_statistics=nested)
-    return dequantize_4bit(codes, state).to(values.dtype)
+    codes, state = quantize_4bit(values.float().flatten(), blocksize=64, quant_type=kind, compress_statistics=nested)
+    return dequantize_4bit(codes, state).view(values.shape).to(values.dtype)
 
 
 def round_weights(network, rounding=round_trip, experts=True):

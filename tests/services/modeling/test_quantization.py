@@ -51,7 +51,8 @@ def test_nf4_gives_the_model_whose_weights_bitsandbytes_has_rounded(architecture
     assert packed_names(network) >= experts
 
 
-def test_nf4_is_what_transformers_makes_of_the_model(model):
+def test_nf4_is_what_transformers_makes_of_the_model(tmp_path):
+    model = support.save_model(tmp_path, hidden_size=64, intermediate_size=128)
     settings = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     theirs = hf.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, quantization_config=settings)
     assert_same_logits(load(model, "nf4"), theirs)
