@@ -2,7 +2,7 @@
 
 import os
 
-from rowsift_services.modeling.loading import quantization_kernels
+from rowsift_services.modeling.loading import quantization_imports
 
 # Large tensors are freed and made again in every batch. On huge pages that costs far fewer page faults.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -11,4 +11,4 @@ os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 # transformers would otherwise fetch and run code from the hub for some layers.
 os.environ.setdefault("USE_HUB_KERNELS", "0")
-quantization_kernels.forbid_download()
+quantization_imports.watch()

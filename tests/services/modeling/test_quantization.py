@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers as hf
 
+from benchmarks.counting.counter import MemoryCounter
 from rowsift.errors import InputError
 from rowsift_services.modeling.loading import quantization
 from rowsift_services.modeling.loading.quantized_weight import QuantizedWeight
@@ -66,6 +67,18 @@ def test_the_codes_do_not_depend_on_the_precision(tmp_path):
         assert torch.equal(exact.get_parameter(name).scales, rough.get_parameter(name).scales)
     plain = load(base, precision="bfloat16")
     assert [value.dtype for value in rough.parameters()] == [value.dtype for value in plain.parameters()]
+
+
+def test_the_whole_unquantised_model_never_exists(tmp_path):
+    base = catalog.save(tmp_path, "qwen3-moe", num_hidden_layers=24, hidden_size=64, moe_intermediate_size=64)
+    peaks = {}
+    for flag in (None, "nf4"):
+        with MemoryCounter("cpu") as counter:
+            network = load(base, flag)
+            # Without the flag, other threads read the weights, and the counter sees them only here.
+            network.state_dict()
+        peaks[flag] = counter.peak_bytes
+    assert peaks["nf4"] < 0.4 * peaks[None]
 
 
 def test_the_stop_tokens_are_kept(model, tmp_path):
@@ -243,3 +256,19 @@ import bitsandbytes
 def test_bitsandbytes_fetches_no_kernel_on_a_processor_with_avx512_bf16(first_import, output):
     program = _IMPORT_ON_AVX512.format(first_import)
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout == output
+
+
+_LOAD_AN_ADAPTER = """
+import sys
+from pathlib import Path
+from rowsift_services.modeling.loading.weights import load_causal_lm
+from rowsift_services.modeling.settings import LoadSpec
+load_causal_lm(*map(Path, sys.argv[1:]), LoadSpec("float32"))
+print("bitsandbytes" in sys.modules)
+"""
+
+
+@pytest.mark.long
+def test_a_model_that_is_not_quantised_does_not_import_bitsandbytes(model, adapter):
+    command = [sys.executable, "-c", _LOAD_AN_ADAPTER, model, adapter]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "False\n"
