@@ -399,6 +399,29 @@ class TraceOptions(GradientOptions, RunningOptions, total=False):
     ]
 
 
+class FitOptions(GradientOptions, PrecisionOptions, ExecutionOptions, total=False):
+    """The options of `fit`. Each has the meaning that it has in the commands that are planned."""
+
+    device_memory: Annotated[
+        str | int | None,
+        Option("Plan for a GPU of this size, such as 24GB.", when_unset="the server's own device", metavar="SIZE"),
+    ]
+    max_length: Annotated[int, Option("Plan for rows of this many tokens.", default=2048, minimum=2)]
+    base_model: Annotated[
+        Model | None, Option("An adapter's base model, in place of the one that it names.", metavar="MODEL")
+    ]
+    method: Annotated[str, Option("The scoring method of score, curate and clean.", default="auto", metavar=_PLUG_IN)]
+    options: Annotated[
+        Mapping[str, object] | None, Option("A setting of the method.", flags=("--option",), metavar="KEY=VALUE")
+    ]
+    tuning: Annotated[Literal["lora", "full"] | None, Option("Train an adapter, or all weights.", when_unset="lora")]
+    batch_size: Annotated[int | None, Option("Rows in one optimiser step.", when_unset=8)]
+    lora_rank: Annotated[int | None, Option("The adapter's rank.", when_unset=16)]
+    lora_modules: Annotated[
+        str | None, Option("The layers to adapt, joined by commas.", when_unset="all-linear", metavar="NAMES")
+    ]
+
+
 class SelectOptions(SelectionOptions, ReadingOptions, CacheOptions, total=False):
     """The options of `select`."""
 

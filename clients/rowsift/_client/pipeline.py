@@ -17,6 +17,7 @@ from rowsift.errors import InputError
 from rowsift.options import (
     EncodingOptions,
     EvalOptions,
+    FitOptions,
     IndexOptions,
     InspectOptions,
     Model,
@@ -36,6 +37,7 @@ from rowsift.options import (
 from rowsift.results import (
     DatasetSummary,
     EvaluationSummary,
+    FitSummary,
     IndexSummary,
     MethodInfo,
     RobustnessSummary,
@@ -44,7 +46,7 @@ from rowsift.results import (
     TraceSummary,
     TrainedModelSummary,
 )
-from rowsift.workflows import _evaluation, _robustness, _scoring, _trace
+from rowsift.workflows import _evaluation, _fit, _robustness, _scoring, _trace
 
 AnyArtifact = TypeVar("AnyArtifact", bound=Artifact[Mapping[str, object]])
 # What `inspect` reports about rows in a model's tokens.
@@ -279,6 +281,15 @@ class PipelineMethods(ClientBase):
         run.check_columns()
         subject = run.read_subject(models[0]) if models else {"predictions": saved}
         return _save(_evaluation.evaluate_all(run, benchmarks, subject), output)
+
+    def fit(self, model: Model, **options: Unpack[FitOptions]) -> FitSummary:
+        """Say which commands can run a model in a GPU's memory, and what to change for those that cannot.
+
+        It reads only the model's configuration and tokenizer. The summary has `jobs`, each with its `name`, its
+        `peak_gb`, whether it `fits`, and the plan for each of its `steps`.
+        """
+        options = resolve(FitOptions, options)
+        return _fit.fit(self._start_run(options), model, options)
 
     def methods(self) -> list[MethodInfo]:
         """List the server's scoring methods, each with its `name`, `description` and default `options`."""

@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 from rowsift._run.artifact import Artifact
 from rowsift._shared import terminal
 from rowsift._transport.connection import Connection, JobResponse
-from rowsift.v1 import common_pb2, jobs_pb2
+from rowsift.v1 import common_pb2, jobs_pb2, memory_pb2
 
 Input = TypeVar("Input")
 Output = TypeVar("Output")
@@ -42,6 +42,8 @@ class RunBase:
         self._is_quiet = False
         self._notice_prefix = ""
         self._recorded: list[Artifact] | None = None
+        self._planning: memory_pb2.Planning | None = None
+        self._plans: list[memory_pb2.MemoryPlan] = []
         self._logged_notices: set[str] = set()
         self._logging_lock = threading.Lock()
         # The views that `side_by_side` makes share one display, and one signal to stop waiting.
@@ -87,6 +89,13 @@ class RunBase:
         """Return a view that appends what each of its jobs makes to a list."""
         view = copy.copy(self)
         view._recorded = artifacts
+        return view
+
+    def planning(self, planning: memory_pb2.Planning, plans: list[memory_pb2.MemoryPlan]) -> Self:
+        """Return a view whose checks refuse no job for its size, and append each job's estimated plan to a list."""
+        view = copy.copy(self)
+        view._planning = planning
+        view._plans = plans
         return view
 
     def sharing(self, job_count: int) -> Self:

@@ -32,6 +32,7 @@ from rowsift.results import (
     VerifierExamplesSummary,
 )
 from rowsift.v1 import evaluation_pb2, scoring_pb2, selection_pb2, training_pb2, variantgen_pb2, variantqual_pb2
+from rowsift.v1.memory_pb2 import MemoryPlan
 
 # The options of a method or a grader, or the settings of a training run. The service checks them.
 Settings = Mapping[str, object]
@@ -40,7 +41,7 @@ Settings = Mapping[str, object]
 class Run(InputReader):
     """Everything that one command asks of the services. Most methods run one job, and return what it made.
 
-    A method called `check_...` only has the service check its settings, and starts nothing.
+    A method called `check_...` starts nothing. The service only checks its settings, and that it fits in memory.
     """
 
     def get_artifact(self, artifact_id: str) -> Artifact:
@@ -74,10 +75,13 @@ class Run(InputReader):
             self.notice(f"{scores.spec['method']} takes no gradients, so --parameters is ignored.")
         return scores
 
-    def check_score(self, options: Settings | None, **spec: Unpack[fields.ScoreFields]) -> None:
-        """Raise the error that `score` would, without scoring."""
+    def check_score(
+        self, options: Settings | None, *, for_adapter: bool = False, **spec: Unpack[fields.ScoreFields]
+    ) -> MemoryPlan:
+        """Raise the error that `score` would. With `for_adapter`, the model stands in for an adapter of it."""
         with_options = {**spec, "options": to_struct(options or {})}
-        self._check_job(self.connection.scoring.Score, scoring_pb2.ScoreRequest, with_options)
+        rpc = self.connection.scoring.Score
+        return self._check_memory(rpc, scoring_pb2.ScoreRequest, with_options, for_adapter=for_adapter)
 
     def index(self, **spec: Unpack[fields.IndexFields]) -> Artifact[IndexSummary]:
         """Build an index of a pool's gradients."""
@@ -92,9 +96,9 @@ class Run(InputReader):
         """Find the rows behind one output of a model."""
         return self._run_job("Tracing", self.connection.scoring.Trace, scoring_pb2.TraceRequest, spec)
 
-    def check_trace(self, **spec: Unpack[fields.TraceFields]) -> None:
+    def check_trace(self, **spec: Unpack[fields.TraceFields]) -> MemoryPlan:
         """Raise the error that `trace` would, without tracing."""
-        self._check_job(self.connection.scoring.Trace, scoring_pb2.TraceRequest, spec)
+        return self._check_memory(self.connection.scoring.Trace, scoring_pb2.TraceRequest, spec)
 
     # Selection
 
@@ -149,11 +153,12 @@ class Run(InputReader):
         with_settings = {**spec, "settings": build(training_pb2.TrainSettings, **settings)}
         return self._run_job(label, self.connection.training.Train, training_pb2.TrainRequest, with_settings)
 
-    def check_train(self, settings: Settings, **spec: Unpack[fields.TrainFields]) -> None:
+    def check_train(self, settings: Settings, **spec: Unpack[fields.TrainFields]) -> MemoryPlan:
         """Raise the error that `train` would, without training. With no model, only the settings' types are checked."""
         with_settings = {**spec, "settings": build(training_pb2.TrainSettings, **settings)}
-        if spec["model"] is not None:
-            self._check_job(self.connection.training.Train, training_pb2.TrainRequest, with_settings)
+        if spec["model"] is None:
+            return MemoryPlan(precision=spec.get("precision") or "auto")
+        return self._check_memory(self.connection.training.Train, training_pb2.TrainRequest, with_settings)
 
     def train_by_epoch(
         self, label: str, settings: Settings, **spec: Unpack[fields.TrainFields]
@@ -202,6 +207,10 @@ class Run(InputReader):
         if spec.get("examples") is not None and spec.get("shots") is None and not result.summary["shots"]:
             self.notice("No worked examples are shown. Say how many with --shots.")
         return result
+
+    def check_evaluate(self, **spec: Unpack[fields.EvaluateFields]) -> MemoryPlan:
+        """Raise any error that `evaluate` would before it starts its job."""
+        return self._check_memory(self.connection.evaluation.Evaluate, evaluation_pb2.EvaluateRequest, spec)
 
     def compare(self, **spec: Unpack[fields.CompareFields]) -> Artifact[ComparisonSummary]:
         """Compare results on one benchmark with those of random controls."""
@@ -267,6 +276,19 @@ class Run(InputReader):
 
     def _check_job(self, rpc: Rpc, request_type: type[Message], spec: Mapping[str, object]) -> None:
         self.connection.call(rpc, self._build_request(request_type, spec, validate_only=True))
+
+    def _check_memory(
+        self, rpc: Rpc, request_type: type[Message], spec: Mapping[str, object], **others: object
+    ) -> MemoryPlan:
+        """Check a job that may run a model, and return how it would fit. The user is told of any change for that."""
+        request = self._build_request(request_type, spec, validate_only=True, planning=self._planning, **others)
+        plan: MemoryPlan = getattr(self.connection.call(rpc, request), "plan")  # noqa: B009 - other responses have none
+        if self._planning is None:
+            for text in plan.notices:
+                self.notice(text)
+        elif plan.HasField("estimate"):
+            self._plans.append(plan)
+        return plan
 
     def _build_request(self, request_type: type[Message], spec: Mapping[str, object], **others: object) -> Message:
         """Return a request with a spec, the run's execution if the request has one, and any other fields."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Unpack, cast
 
 from typer import Argument, Option
 
-from rowsift.cli import _inspect_views, _trace_views, _variant_views
+from rowsift.cli import _inspect_views, _memory_views, _trace_views, _variant_views
 from rowsift.cli import _views as views
 from rowsift.cli._app import (
     BENCHMARK_HELP,
@@ -21,6 +21,7 @@ from rowsift.cli._session import Session, flatten
 from rowsift.errors import InputError
 from rowsift.options import (
     EvalOptions,
+    FitOptions,
     IndexOptions,
     InspectOptions,
     ScoreOptions,
@@ -117,6 +118,20 @@ def evaluate(
     else:
         text = views.format_evaluation(cast("Artifact[EvaluationSummary]", measured))
     session.show(flatten(measured, output=output), text)
+
+
+@command()
+def fit(
+    session: Session,
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A hub id, a folder or an artifact. Its weights are not needed.")
+    ],
+    **options: Unpack[FitOptions],
+) -> None:
+    """Say which commands can run a model in a GPU's memory, and what to change for the others."""
+    with session.connect() as client:
+        summary = client.fit(model, **options)
+    session.show(summary, _memory_views.format_fit(summary))
 
 
 @command()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from rowsift._shared import figures
 from rowsift._shared.terminal import duration
 from rowsift.cli._bench_views import format_bench
+from rowsift.cli._memory_views import format_planned_steps
 from rowsift.cli._variant_views import format_sage
 from rowsift.cli._views import format_fields, format_metric, format_table, join_paragraphs
 from rowsift.options import StrPath
@@ -128,12 +129,13 @@ def _format_dry_run(estimate: "DryRunSummary") -> str:
     ]
     totals = (
         f"About {duration(estimate['seconds'])} in all, and {estimate['peak_bytes'] / 1e9:.1f} GB of memory at the "
-        "peak. Steps that are already stored would take no time."
+        "samples' peak. Steps that are already stored would take no time."
     )
     if more := estimate["more_draws"]:
         totals += f" If the verdict is open, up to {more['draws']} more random draws add {duration(more['seconds'])}."
     return join_paragraphs(
         f"{estimate['method']} would {action} of {estimate['pool']['usable']:,} usable rows.",
         format_table(("step", "runs", "rows", "time", "timed on"), *rows),
+        format_planned_steps(estimate["memory"]),
         totals,
     )

@@ -82,6 +82,7 @@ from rowsift.results._experiments import (
     VariantComparisonSummary,
     VerdictFields,
 )
+from rowsift.results._memory import FitJob, FitRemedy, FitStep, FitSummary
 from rowsift.results._models import (
     AdapterBase,
     HubCommit,
@@ -172,6 +173,10 @@ __all__ = [
     "ExampleRow",
     "ExportSummary",
     "FileReading",
+    "FitJob",
+    "FitRemedy",
+    "FitStep",
+    "FitSummary",
     "GradesSummary",
     "HardenSummary",
     "HubCommit",

@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 
 from rowsift.results._estimates import ComparisonVerdict, DifferenceSummary, IntervalSummary
 from rowsift.results._evaluations import RobustnessFigures
+from rowsift.results._memory import FitStep
 
 ArmRole = Literal["chosen", "bm25", "whole", "untrained", "random"]
 
@@ -395,7 +396,9 @@ class DryRunSummary(TypedDict):
     more_draws: MoreDrawsEstimate | None
     """What an open verdict would add, or null if the number of random arms is fixed."""
     peak_bytes: int
-    """The most memory that any step used."""
+    """The most memory that any step used on its sample."""
+    memory: list[FitStep]
+    """The memory that each step which runs a model is planned to use on the whole of its rows."""
     notices: list[str]
     """What you should know about this run, each a sentence."""
 

@@ -25,61 +25,62 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from rowsift.v1 import common_pb2 as rowsift_dot_v1_dot_common__pb2
 from rowsift.v1 import jobs_pb2 as rowsift_dot_v1_dot_jobs__pb2
+from rowsift.v1 import memory_pb2 as rowsift_dot_v1_dot_memory__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1browsift/v1/evaluation.proto\x12\nrowsift.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17rowsift/v1/common.proto\x1a\x15rowsift/v1/jobs.proto\"\xdf\x03\n\x0c\x45valuateSpec\x12\x11\n\tbenchmark\x18\x01 \x01(\t\x12\x0f\n\x05model\x18\x02 \x01(\tH\x00\x12\x12\n\x08\x65ndpoint\x18\n \x01(\tH\x00\x12\x15\n\x0bpredictions\x18\x0b \x01(\tH\x00\x12\x11\n\x04mode\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x12\n\x05limit\x18\x04 \x01(\rH\x02\x88\x01\x01\x12\x15\n\x08\x65xamples\x18\x05 \x01(\tH\x03\x88\x01\x01\x12\x12\n\x05shots\x18\x06 \x01(\rH\x04\x88\x01\x01\x12\x1b\n\x0emax_new_tokens\x18\x07 \x01(\rH\x05\x88\x01\x01\x12\x16\n\tprecision\x18\x08 \x01(\tH\x06\x88\x01\x01\x12&\n\x08\x65ncoding\x18\t \x01(\x0b\x32\x14.rowsift.v1.Encoding\x12\x13\n\x06grader\x18\x0c \x01(\tH\x07\x88\x01\x01\x12/\n\x0egrader_options\x18\r \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x19\n\x0cquantization\x18\x0e \x01(\tH\x08\x88\x01\x01\x42\t\n\x07subjectB\x07\n\x05_modeB\x08\n\x06_limitB\x0b\n\t_examplesB\x08\n\x06_shotsB\x11\n\x0f_max_new_tokensB\x0c\n\n_precisionB\t\n\x07_graderB\x0f\n\r_quantization\"q\n\x0f\x45valuateRequest\x12&\n\x04spec\x18\x01 \x01(\x0b\x32\x18.rowsift.v1.EvaluateSpec\x12(\n\texecution\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.Execution\x12\x0c\n\x04salt\x18\x03 \x01(\t\"0\n\x10\x45valuateResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"\xab\x01\n\x0b\x43ompareSpec\x12\x0f\n\x07results\x18\x01 \x03(\t\x12\x10\n\x08\x63ontrols\x18\x02 \x03(\t\x12\x13\n\x06metric\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05\x66ixed\x18\x04 \x03(\t\x12\x15\n\x08unwanted\x18\x05 \x01(\x08H\x01\x88\x01\x01\x12\x17\n\nsequential\x18\x06 \x01(\x08H\x02\x88\x01\x01\x42\t\n\x07_metricB\x0b\n\t_unwantedB\r\n\x0b_sequential\"E\n\x0e\x43ompareRequest\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.rowsift.v1.CompareSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"/\n\x0f\x43ompareResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"!\n\x11ImportTaskRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"2\n\x12ImportTaskResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"A\n\x0cModelResults\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\toriginals\x18\x02 \x01(\t\x12\x10\n\x08variants\x18\x03 \x03(\t\"a\n\x15MeasureRobustnessSpec\x12(\n\x06models\x18\x01 \x03(\x0b\x32\x18.rowsift.v1.ModelResults\x12\x13\n\x06metric\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_metric\"Y\n\x18MeasureRobustnessRequest\x12/\n\x04spec\x18\x01 \x01(\x0b\x32!.rowsift.v1.MeasureRobustnessSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"9\n\x19MeasureRobustnessResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"*\n\tDetection\x12\x0e\n\x06\x63olumn\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"\x1c\n\tRetrieval\x12\x0f\n\x07\x63olumns\x18\x01 \x03(\t\"\x1d\n\nRetraining\x12\x0f\n\x07results\x18\x01 \x03(\t\"\xe6\x01\n\x0fGradeScoresSpec\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x0e\n\x06scores\x18\x02 \x03(\t\x12\x17\n\nreferences\x18\x03 \x01(\tH\x01\x88\x01\x01\x12*\n\tdetection\x18\x04 \x01(\x0b\x32\x15.rowsift.v1.DetectionH\x00\x12*\n\tretrieval\x18\x05 \x01(\x0b\x32\x15.rowsift.v1.RetrievalH\x00\x12,\n\nretraining\x18\x06 \x01(\x0b\x32\x16.rowsift.v1.RetrainingH\x00\x42\x07\n\x05truthB\r\n\x0b_references\"M\n\x12GradeScoresRequest\x12)\n\x04spec\x18\x01 \x01(\x0b\x32\x1b.rowsift.v1.GradeScoresSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"3\n\x13GradeScoresResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"7\n\x07Measure\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x06metric\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_metric\"\x16\n\x03Run\x12\x0f\n\x07results\x18\x01 \x03(\t\"z\n\x0f\x43ompareRunsSpec\x12%\n\x08measures\x18\x01 \x03(\x0b\x32\x13.rowsift.v1.Measure\x12\x1d\n\x04runs\x18\x02 \x03(\x0b\x32\x0f.rowsift.v1.Run\x12!\n\x08\x63ontrols\x18\x03 \x03(\x0b\x32\x0f.rowsift.v1.Run\"M\n\x12\x43ompareRunsRequest\x12)\n\x04spec\x18\x01 \x01(\x0b\x32\x1b.rowsift.v1.CompareRunsSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"3\n\x13\x43ompareRunsResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job2\xed\x03\n\x11\x45valuationService\x12\x45\n\x08\x45valuate\x12\x1b.rowsift.v1.EvaluateRequest\x1a\x1c.rowsift.v1.EvaluateResponse\x12\x42\n\x07\x43ompare\x12\x1a.rowsift.v1.CompareRequest\x1a\x1b.rowsift.v1.CompareResponse\x12K\n\nImportTask\x12\x1d.rowsift.v1.ImportTaskRequest\x1a\x1e.rowsift.v1.ImportTaskResponse\x12`\n\x11MeasureRobustness\x12$.rowsift.v1.MeasureRobustnessRequest\x1a%.rowsift.v1.MeasureRobustnessResponse\x12N\n\x0bGradeScores\x12\x1e.rowsift.v1.GradeScoresRequest\x1a\x1f.rowsift.v1.GradeScoresResponse\x12N\n\x0b\x43ompareRuns\x12\x1e.rowsift.v1.CompareRunsRequest\x1a\x1f.rowsift.v1.CompareRunsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1browsift/v1/evaluation.proto\x12\nrowsift.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17rowsift/v1/common.proto\x1a\x15rowsift/v1/jobs.proto\x1a\x17rowsift/v1/memory.proto\"\xdf\x03\n\x0c\x45valuateSpec\x12\x11\n\tbenchmark\x18\x01 \x01(\t\x12\x0f\n\x05model\x18\x02 \x01(\tH\x00\x12\x12\n\x08\x65ndpoint\x18\n \x01(\tH\x00\x12\x15\n\x0bpredictions\x18\x0b \x01(\tH\x00\x12\x11\n\x04mode\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x12\n\x05limit\x18\x04 \x01(\rH\x02\x88\x01\x01\x12\x15\n\x08\x65xamples\x18\x05 \x01(\tH\x03\x88\x01\x01\x12\x12\n\x05shots\x18\x06 \x01(\rH\x04\x88\x01\x01\x12\x1b\n\x0emax_new_tokens\x18\x07 \x01(\rH\x05\x88\x01\x01\x12\x16\n\tprecision\x18\x08 \x01(\tH\x06\x88\x01\x01\x12&\n\x08\x65ncoding\x18\t \x01(\x0b\x32\x14.rowsift.v1.Encoding\x12\x13\n\x06grader\x18\x0c \x01(\tH\x07\x88\x01\x01\x12/\n\x0egrader_options\x18\r \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x19\n\x0cquantization\x18\x0e \x01(\tH\x08\x88\x01\x01\x42\t\n\x07subjectB\x07\n\x05_modeB\x08\n\x06_limitB\x0b\n\t_examplesB\x08\n\x06_shotsB\x11\n\x0f_max_new_tokensB\x0c\n\n_precisionB\t\n\x07_graderB\x0f\n\r_quantization\"\xb0\x01\n\x0f\x45valuateRequest\x12&\n\x04spec\x18\x01 \x01(\x0b\x32\x18.rowsift.v1.EvaluateSpec\x12(\n\texecution\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.Execution\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\x12&\n\x08planning\x18\x05 \x01(\x0b\x32\x14.rowsift.v1.Planning\"V\n\x10\x45valuateResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\x12$\n\x04plan\x18\x02 \x01(\x0b\x32\x16.rowsift.v1.MemoryPlan\"\xab\x01\n\x0b\x43ompareSpec\x12\x0f\n\x07results\x18\x01 \x03(\t\x12\x10\n\x08\x63ontrols\x18\x02 \x03(\t\x12\x13\n\x06metric\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05\x66ixed\x18\x04 \x03(\t\x12\x15\n\x08unwanted\x18\x05 \x01(\x08H\x01\x88\x01\x01\x12\x17\n\nsequential\x18\x06 \x01(\x08H\x02\x88\x01\x01\x42\t\n\x07_metricB\x0b\n\t_unwantedB\r\n\x0b_sequential\"E\n\x0e\x43ompareRequest\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.rowsift.v1.CompareSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"/\n\x0f\x43ompareResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"!\n\x11ImportTaskRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"2\n\x12ImportTaskResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"A\n\x0cModelResults\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\toriginals\x18\x02 \x01(\t\x12\x10\n\x08variants\x18\x03 \x03(\t\"a\n\x15MeasureRobustnessSpec\x12(\n\x06models\x18\x01 \x03(\x0b\x32\x18.rowsift.v1.ModelResults\x12\x13\n\x06metric\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_metric\"Y\n\x18MeasureRobustnessRequest\x12/\n\x04spec\x18\x01 \x01(\x0b\x32!.rowsift.v1.MeasureRobustnessSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"9\n\x19MeasureRobustnessResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"*\n\tDetection\x12\x0e\n\x06\x63olumn\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"\x1c\n\tRetrieval\x12\x0f\n\x07\x63olumns\x18\x01 \x03(\t\"\x1d\n\nRetraining\x12\x0f\n\x07results\x18\x01 \x03(\t\"\xe6\x01\n\x0fGradeScoresSpec\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x0e\n\x06scores\x18\x02 \x03(\t\x12\x17\n\nreferences\x18\x03 \x01(\tH\x01\x88\x01\x01\x12*\n\tdetection\x18\x04 \x01(\x0b\x32\x15.rowsift.v1.DetectionH\x00\x12*\n\tretrieval\x18\x05 \x01(\x0b\x32\x15.rowsift.v1.RetrievalH\x00\x12,\n\nretraining\x18\x06 \x01(\x0b\x32\x16.rowsift.v1.RetrainingH\x00\x42\x07\n\x05truthB\r\n\x0b_references\"M\n\x12GradeScoresRequest\x12)\n\x04spec\x18\x01 \x01(\x0b\x32\x1b.rowsift.v1.GradeScoresSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"3\n\x13GradeScoresResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"7\n\x07Measure\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x06metric\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_metric\"\x16\n\x03Run\x12\x0f\n\x07results\x18\x01 \x03(\t\"z\n\x0f\x43ompareRunsSpec\x12%\n\x08measures\x18\x01 \x03(\x0b\x32\x13.rowsift.v1.Measure\x12\x1d\n\x04runs\x18\x02 \x03(\x0b\x32\x0f.rowsift.v1.Run\x12!\n\x08\x63ontrols\x18\x03 \x03(\x0b\x32\x0f.rowsift.v1.Run\"M\n\x12\x43ompareRunsRequest\x12)\n\x04spec\x18\x01 \x01(\x0b\x32\x1b.rowsift.v1.CompareRunsSpec\x12\x0c\n\x04salt\x18\x02 \x01(\t\"3\n\x13\x43ompareRunsResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job2\xed\x03\n\x11\x45valuationService\x12\x45\n\x08\x45valuate\x12\x1b.rowsift.v1.EvaluateRequest\x1a\x1c.rowsift.v1.EvaluateResponse\x12\x42\n\x07\x43ompare\x12\x1a.rowsift.v1.CompareRequest\x1a\x1b.rowsift.v1.CompareResponse\x12K\n\nImportTask\x12\x1d.rowsift.v1.ImportTaskRequest\x1a\x1e.rowsift.v1.ImportTaskResponse\x12`\n\x11MeasureRobustness\x12$.rowsift.v1.MeasureRobustnessRequest\x1a%.rowsift.v1.MeasureRobustnessResponse\x12N\n\x0bGradeScores\x12\x1e.rowsift.v1.GradeScoresRequest\x1a\x1f.rowsift.v1.GradeScoresResponse\x12N\n\x0b\x43ompareRuns\x12\x1e.rowsift.v1.CompareRunsRequest\x1a\x1f.rowsift.v1.CompareRunsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rowsift.v1.evaluation_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_EVALUATESPEC']._serialized_start=122
-  _globals['_EVALUATESPEC']._serialized_end=601
-  _globals['_EVALUATEREQUEST']._serialized_start=603
-  _globals['_EVALUATEREQUEST']._serialized_end=716
-  _globals['_EVALUATERESPONSE']._serialized_start=718
-  _globals['_EVALUATERESPONSE']._serialized_end=766
-  _globals['_COMPARESPEC']._serialized_start=769
-  _globals['_COMPARESPEC']._serialized_end=940
-  _globals['_COMPAREREQUEST']._serialized_start=942
-  _globals['_COMPAREREQUEST']._serialized_end=1011
-  _globals['_COMPARERESPONSE']._serialized_start=1013
-  _globals['_COMPARERESPONSE']._serialized_end=1060
-  _globals['_IMPORTTASKREQUEST']._serialized_start=1062
-  _globals['_IMPORTTASKREQUEST']._serialized_end=1095
-  _globals['_IMPORTTASKRESPONSE']._serialized_start=1097
-  _globals['_IMPORTTASKRESPONSE']._serialized_end=1147
-  _globals['_MODELRESULTS']._serialized_start=1149
-  _globals['_MODELRESULTS']._serialized_end=1214
-  _globals['_MEASUREROBUSTNESSSPEC']._serialized_start=1216
-  _globals['_MEASUREROBUSTNESSSPEC']._serialized_end=1313
-  _globals['_MEASUREROBUSTNESSREQUEST']._serialized_start=1315
-  _globals['_MEASUREROBUSTNESSREQUEST']._serialized_end=1404
-  _globals['_MEASUREROBUSTNESSRESPONSE']._serialized_start=1406
-  _globals['_MEASUREROBUSTNESSRESPONSE']._serialized_end=1463
-  _globals['_DETECTION']._serialized_start=1465
-  _globals['_DETECTION']._serialized_end=1507
-  _globals['_RETRIEVAL']._serialized_start=1509
-  _globals['_RETRIEVAL']._serialized_end=1537
-  _globals['_RETRAINING']._serialized_start=1539
-  _globals['_RETRAINING']._serialized_end=1568
-  _globals['_GRADESCORESSPEC']._serialized_start=1571
-  _globals['_GRADESCORESSPEC']._serialized_end=1801
-  _globals['_GRADESCORESREQUEST']._serialized_start=1803
-  _globals['_GRADESCORESREQUEST']._serialized_end=1880
-  _globals['_GRADESCORESRESPONSE']._serialized_start=1882
-  _globals['_GRADESCORESRESPONSE']._serialized_end=1933
-  _globals['_MEASURE']._serialized_start=1935
-  _globals['_MEASURE']._serialized_end=1990
-  _globals['_RUN']._serialized_start=1992
-  _globals['_RUN']._serialized_end=2014
-  _globals['_COMPARERUNSSPEC']._serialized_start=2016
-  _globals['_COMPARERUNSSPEC']._serialized_end=2138
-  _globals['_COMPARERUNSREQUEST']._serialized_start=2140
-  _globals['_COMPARERUNSREQUEST']._serialized_end=2217
-  _globals['_COMPARERUNSRESPONSE']._serialized_start=2219
-  _globals['_COMPARERUNSRESPONSE']._serialized_end=2270
-  _globals['_EVALUATIONSERVICE']._serialized_start=2273
-  _globals['_EVALUATIONSERVICE']._serialized_end=2766
+  _globals['_EVALUATESPEC']._serialized_start=147
+  _globals['_EVALUATESPEC']._serialized_end=626
+  _globals['_EVALUATEREQUEST']._serialized_start=629
+  _globals['_EVALUATEREQUEST']._serialized_end=805
+  _globals['_EVALUATERESPONSE']._serialized_start=807
+  _globals['_EVALUATERESPONSE']._serialized_end=893
+  _globals['_COMPARESPEC']._serialized_start=896
+  _globals['_COMPARESPEC']._serialized_end=1067
+  _globals['_COMPAREREQUEST']._serialized_start=1069
+  _globals['_COMPAREREQUEST']._serialized_end=1138
+  _globals['_COMPARERESPONSE']._serialized_start=1140
+  _globals['_COMPARERESPONSE']._serialized_end=1187
+  _globals['_IMPORTTASKREQUEST']._serialized_start=1189
+  _globals['_IMPORTTASKREQUEST']._serialized_end=1222
+  _globals['_IMPORTTASKRESPONSE']._serialized_start=1224
+  _globals['_IMPORTTASKRESPONSE']._serialized_end=1274
+  _globals['_MODELRESULTS']._serialized_start=1276
+  _globals['_MODELRESULTS']._serialized_end=1341
+  _globals['_MEASUREROBUSTNESSSPEC']._serialized_start=1343
+  _globals['_MEASUREROBUSTNESSSPEC']._serialized_end=1440
+  _globals['_MEASUREROBUSTNESSREQUEST']._serialized_start=1442
+  _globals['_MEASUREROBUSTNESSREQUEST']._serialized_end=1531
+  _globals['_MEASUREROBUSTNESSRESPONSE']._serialized_start=1533
+  _globals['_MEASUREROBUSTNESSRESPONSE']._serialized_end=1590
+  _globals['_DETECTION']._serialized_start=1592
+  _globals['_DETECTION']._serialized_end=1634
+  _globals['_RETRIEVAL']._serialized_start=1636
+  _globals['_RETRIEVAL']._serialized_end=1664
+  _globals['_RETRAINING']._serialized_start=1666
+  _globals['_RETRAINING']._serialized_end=1695
+  _globals['_GRADESCORESSPEC']._serialized_start=1698
+  _globals['_GRADESCORESSPEC']._serialized_end=1928
+  _globals['_GRADESCORESREQUEST']._serialized_start=1930
+  _globals['_GRADESCORESREQUEST']._serialized_end=2007
+  _globals['_GRADESCORESRESPONSE']._serialized_start=2009
+  _globals['_GRADESCORESRESPONSE']._serialized_end=2060
+  _globals['_MEASURE']._serialized_start=2062
+  _globals['_MEASURE']._serialized_end=2117
+  _globals['_RUN']._serialized_start=2119
+  _globals['_RUN']._serialized_end=2141
+  _globals['_COMPARERUNSSPEC']._serialized_start=2143
+  _globals['_COMPARERUNSSPEC']._serialized_end=2265
+  _globals['_COMPARERUNSREQUEST']._serialized_start=2267
+  _globals['_COMPARERUNSREQUEST']._serialized_end=2344
+  _globals['_COMPARERUNSRESPONSE']._serialized_start=2346
+  _globals['_COMPARERUNSRESPONSE']._serialized_end=2397
+  _globals['_EVALUATIONSERVICE']._serialized_start=2400
+  _globals['_EVALUATIONSERVICE']._serialized_end=2893
 # @@protoc_insertion_point(module_scope)

@@ -10,6 +10,7 @@ from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
 from rowsift.v1 import common_pb2 as _common_pb2
 from rowsift.v1 import jobs_pb2 as _jobs_pb2
+from rowsift.v1 import memory_pb2 as _memory_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -149,8 +150,12 @@ class EvaluateRequest(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     EXECUTION_FIELD_NUMBER: _builtins.int
     SALT_FIELD_NUMBER: _builtins.int
+    VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
+    PLANNING_FIELD_NUMBER: _builtins.int
     salt: _builtins.str
     """Any text. It is hashed into the job's id, so a new value computes again instead of reusing a stored result."""
+    validate_only: _builtins.bool
+    """Check the spec, and that the job fits in memory, and start nothing."""
     @_builtins.property
     def spec(self) -> Global___EvaluateSpec:
         """What to measure."""
@@ -159,16 +164,22 @@ class EvaluateRequest(_message.Message):
     def execution(self) -> _common_pb2.Execution:
         """How to run it."""
 
+    @_builtins.property
+    def planning(self) -> _memory_pb2.Planning:
+        """Start nothing, and estimate the job's memory."""
+
     def __init__(
         self,
         *,
         spec: Global___EvaluateSpec | None = ...,
         execution: _common_pb2.Execution | None = ...,
         salt: _builtins.str = ...,
+        validate_only: _builtins.bool = ...,
+        planning: _memory_pb2.Planning | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "planning", b"planning", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "salt", b"salt", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "planning", b"planning", "salt", b"salt", "spec", b"spec", "validate_only", b"validate_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -181,18 +192,24 @@ class EvaluateResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     JOB_FIELD_NUMBER: _builtins.int
+    PLAN_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def job(self) -> _jobs_pb2.Job:
-        """Its artifact is a "result"."""
+        """Its artifact is a "result". Unset if the request starts nothing."""
+
+    @_builtins.property
+    def plan(self) -> _memory_pb2.MemoryPlan:
+        """How the job would fit in memory. Set only if the request starts nothing."""
 
     def __init__(
         self,
         *,
         job: _jobs_pb2.Job | None = ...,
+        plan: _memory_pb2.MemoryPlan | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "plan", b"plan"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,39 +25,40 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from rowsift.v1 import common_pb2 as rowsift_dot_v1_dot_common__pb2
 from rowsift.v1 import jobs_pb2 as rowsift_dot_v1_dot_jobs__pb2
+from rowsift.v1 import memory_pb2 as rowsift_dot_v1_dot_memory__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rowsift/v1/scoring.proto\x12\nrowsift.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17rowsift/v1/common.proto\x1a\x15rowsift/v1/jobs.proto\"\xcc\x03\n\tScoreSpec\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x17\n\nreferences\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06method\x18\x03 \x01(\tH\x01\x88\x01\x01\x12(\n\x07options\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x12\n\x05model\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x17\n\nparameters\x18\x06 \x01(\tH\x03\x88\x01\x01\x12\x16\n\tprecision\x18\x07 \x01(\tH\x04\x88\x01\x01\x12&\n\x08\x65ncoding\x18\x08 \x01(\x0b\x32\x14.rowsift.v1.Encoding\x12\x16\n\taggregate\x18\t \x01(\tH\x05\x88\x01\x01\x12\x13\n\x0b\x63heckpoints\x18\n \x03(\t\x12\x12\n\x05\x62lock\x18\x0b \x01(\rH\x06\x88\x01\x01\x12\x17\n\nwhole_rows\x18\x0c \x01(\x08H\x07\x88\x01\x01\x12\x19\n\x0cquantization\x18\r \x01(\tH\x08\x88\x01\x01\x42\r\n\x0b_referencesB\t\n\x07_methodB\x08\n\x06_modelB\r\n\x0b_parametersB\x0c\n\n_precisionB\x0c\n\n_aggregateB\x08\n\x06_blockB\r\n\x0b_whole_rowsB\x0f\n\r_quantization\"\x82\x01\n\x0cScoreRequest\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.rowsift.v1.ScoreSpec\x12(\n\texecution\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.Execution\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\"-\n\rScoreResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"\x14\n\x12ListMethodsRequest\":\n\x13ListMethodsResponse\x12#\n\x07methods\x18\x01 \x03(\x0b\x32\x12.rowsift.v1.Method\"\x9e\x02\n\x06Method\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x13\n\x0bneeds_model\x18\x03 \x01(\x08\x12\x18\n\x10needs_references\x18\x04 \x01(\x08\x12(\n\x07options\x18\x05 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x12\n\x05\x65rror\x18\x06 \x01(\tH\x00\x88\x01\x01\x12\x12\n\naggregates\x18\x07 \x03(\t\x12\x16\n\town_model\x18\x08 \x01(\tH\x01\x88\x01\x01\x12\x18\n\x0bpreparation\x18\t \x01(\tH\x02\x88\x01\x01\x12\x16\n\x0ereads_training\x18\n \x01(\x08\x42\x08\n\x06_errorB\x0c\n\n_own_modelB\x0e\n\x0c_preparation\"\xf2\x01\n\tIndexSpec\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x17\n\nparameters\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x16\n\tprecision\x18\x04 \x01(\tH\x01\x88\x01\x01\x12&\n\x08\x65ncoding\x18\x05 \x01(\x0b\x32\x14.rowsift.v1.Encoding\x12\x17\n\ndimensions\x18\x06 \x01(\rH\x02\x88\x01\x01\x12\x19\n\x0cquantization\x18\x07 \x01(\tH\x03\x88\x01\x01\x42\r\n\x0b_parametersB\x0c\n\n_precisionB\r\n\x0b_dimensionsB\x0f\n\r_quantization\"\x83\x01\n\x0cIndexRequest\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.rowsift.v1.IndexSpec\x12(\n\texecution\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.Execution\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12\x16\n\x0eonly_if_stored\x18\x04 \x01(\x08\"-\n\rIndexResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"\xda\x02\n\tTraceSpec\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x17\n\nparameters\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x16\n\tprecision\x18\x04 \x01(\tH\x01\x88\x01\x01\x12&\n\x08\x65ncoding\x18\x05 \x01(\x0b\x32\x14.rowsift.v1.Encoding\x12\x10\n\x08question\x18\x06 \x01(\t\x12\x12\n\x05index\x18\x07 \x01(\tH\x02\x88\x01\x01\x12\x13\n\x06scores\x18\x08 \x01(\tH\x03\x88\x01\x01\x12\x10\n\x03top\x18\t \x01(\rH\x04\x88\x01\x01\x12\x16\n\tshortlist\x18\n \x01(\rH\x05\x88\x01\x01\x12\x19\n\x0cquantization\x18\x0b \x01(\tH\x06\x88\x01\x01\x42\r\n\x0b_parametersB\x0c\n\n_precisionB\x08\n\x06_indexB\t\n\x07_scoresB\x06\n\x04_topB\x0c\n\n_shortlistB\x0f\n\r_quantization\"\x82\x01\n\x0cTraceRequest\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.rowsift.v1.TraceSpec\x12(\n\texecution\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.Execution\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\"-\n\rTraceResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job2\x9a\x02\n\x0eScoringService\x12<\n\x05Score\x12\x18.rowsift.v1.ScoreRequest\x1a\x19.rowsift.v1.ScoreResponse\x12<\n\x05Index\x12\x18.rowsift.v1.IndexRequest\x1a\x19.rowsift.v1.IndexResponse\x12<\n\x05Trace\x12\x18.rowsift.v1.TraceRequest\x1a\x19.rowsift.v1.TraceResponse\x12N\n\x0bListMethods\x12\x1e.rowsift.v1.ListMethodsRequest\x1a\x1f.rowsift.v1.ListMethodsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rowsift/v1/scoring.proto\x12\nrowsift.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17rowsift/v1/common.proto\x1a\x15rowsift/v1/jobs.proto\x1a\x17rowsift/v1/memory.proto\"\xcc\x03\n\tScoreSpec\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x17\n\nreferences\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06method\x18\x03 \x01(\tH\x01\x88\x01\x01\x12(\n\x07options\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x12\n\x05model\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x17\n\nparameters\x18\x06 \x01(\tH\x03\x88\x01\x01\x12\x16\n\tprecision\x18\x07 \x01(\tH\x04\x88\x01\x01\x12&\n\x08\x65ncoding\x18\x08 \x01(\x0b\x32\x14.rowsift.v1.Encoding\x12\x16\n\taggregate\x18\t \x01(\tH\x05\x88\x01\x01\x12\x13\n\x0b\x63heckpoints\x18\n \x03(\t\x12\x12\n\x05\x62lock\x18\x0b \x01(\rH\x06\x88\x01\x01\x12\x17\n\nwhole_rows\x18\x0c \x01(\x08H\x07\x88\x01\x01\x12\x19\n\x0cquantization\x18\r \x01(\tH\x08\x88\x01\x01\x42\r\n\x0b_referencesB\t\n\x07_methodB\x08\n\x06_modelB\r\n\x0b_parametersB\x0c\n\n_precisionB\x0c\n\n_aggregateB\x08\n\x06_blockB\r\n\x0b_whole_rowsB\x0f\n\r_quantization\"\xbf\x01\n\x0cScoreRequest\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.rowsift.v1.ScoreSpec\x12(\n\texecution\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.Execution\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\x12&\n\x08planning\x18\x05 \x01(\x0b\x32\x14.rowsift.v1.Planning\x12\x13\n\x0b\x66or_adapter\x18\x06 \x01(\x08\"S\n\rScoreResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\x12$\n\x04plan\x18\x02 \x01(\x0b\x32\x16.rowsift.v1.MemoryPlan\"\x14\n\x12ListMethodsRequest\":\n\x13ListMethodsResponse\x12#\n\x07methods\x18\x01 \x03(\x0b\x32\x12.rowsift.v1.Method\"\x9e\x02\n\x06Method\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x13\n\x0bneeds_model\x18\x03 \x01(\x08\x12\x18\n\x10needs_references\x18\x04 \x01(\x08\x12(\n\x07options\x18\x05 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x12\n\x05\x65rror\x18\x06 \x01(\tH\x00\x88\x01\x01\x12\x12\n\naggregates\x18\x07 \x03(\t\x12\x16\n\town_model\x18\x08 \x01(\tH\x01\x88\x01\x01\x12\x18\n\x0bpreparation\x18\t \x01(\tH\x02\x88\x01\x01\x12\x16\n\x0ereads_training\x18\n \x01(\x08\x42\x08\n\x06_errorB\x0c\n\n_own_modelB\x0e\n\x0c_preparation\"\xf2\x01\n\tIndexSpec\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x17\n\nparameters\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x16\n\tprecision\x18\x04 \x01(\tH\x01\x88\x01\x01\x12&\n\x08\x65ncoding\x18\x05 \x01(\x0b\x32\x14.rowsift.v1.Encoding\x12\x17\n\ndimensions\x18\x06 \x01(\rH\x02\x88\x01\x01\x12\x19\n\x0cquantization\x18\x07 \x01(\tH\x03\x88\x01\x01\x42\r\n\x0b_parametersB\x0c\n\n_precisionB\r\n\x0b_dimensionsB\x0f\n\r_quantization\"\x83\x01\n\x0cIndexRequest\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.rowsift.v1.IndexSpec\x12(\n\texecution\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.Execution\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12\x16\n\x0eonly_if_stored\x18\x04 \x01(\x08\"-\n\rIndexResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\"\xda\x02\n\tTraceSpec\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x17\n\nparameters\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x16\n\tprecision\x18\x04 \x01(\tH\x01\x88\x01\x01\x12&\n\x08\x65ncoding\x18\x05 \x01(\x0b\x32\x14.rowsift.v1.Encoding\x12\x10\n\x08question\x18\x06 \x01(\t\x12\x12\n\x05index\x18\x07 \x01(\tH\x02\x88\x01\x01\x12\x13\n\x06scores\x18\x08 \x01(\tH\x03\x88\x01\x01\x12\x10\n\x03top\x18\t \x01(\rH\x04\x88\x01\x01\x12\x16\n\tshortlist\x18\n \x01(\rH\x05\x88\x01\x01\x12\x19\n\x0cquantization\x18\x0b \x01(\tH\x06\x88\x01\x01\x42\r\n\x0b_parametersB\x0c\n\n_precisionB\x08\n\x06_indexB\t\n\x07_scoresB\x06\n\x04_topB\x0c\n\n_shortlistB\x0f\n\r_quantization\"\xaa\x01\n\x0cTraceRequest\x12#\n\x04spec\x18\x01 \x01(\x0b\x32\x15.rowsift.v1.TraceSpec\x12(\n\texecution\x18\x02 \x01(\x0b\x32\x15.rowsift.v1.Execution\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\x12&\n\x08planning\x18\x05 \x01(\x0b\x32\x14.rowsift.v1.Planning\"S\n\rTraceResponse\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.rowsift.v1.Job\x12$\n\x04plan\x18\x02 \x01(\x0b\x32\x16.rowsift.v1.MemoryPlan2\x9a\x02\n\x0eScoringService\x12<\n\x05Score\x12\x18.rowsift.v1.ScoreRequest\x1a\x19.rowsift.v1.ScoreResponse\x12<\n\x05Index\x12\x18.rowsift.v1.IndexRequest\x1a\x19.rowsift.v1.IndexResponse\x12<\n\x05Trace\x12\x18.rowsift.v1.TraceRequest\x1a\x19.rowsift.v1.TraceResponse\x12N\n\x0bListMethods\x12\x1e.rowsift.v1.ListMethodsRequest\x1a\x1f.rowsift.v1.ListMethodsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rowsift.v1.scoring_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SCORESPEC']._serialized_start=119
-  _globals['_SCORESPEC']._serialized_end=579
-  _globals['_SCOREREQUEST']._serialized_start=582
-  _globals['_SCOREREQUEST']._serialized_end=712
-  _globals['_SCORERESPONSE']._serialized_start=714
-  _globals['_SCORERESPONSE']._serialized_end=759
-  _globals['_LISTMETHODSREQUEST']._serialized_start=761
-  _globals['_LISTMETHODSREQUEST']._serialized_end=781
-  _globals['_LISTMETHODSRESPONSE']._serialized_start=783
-  _globals['_LISTMETHODSRESPONSE']._serialized_end=841
-  _globals['_METHOD']._serialized_start=844
-  _globals['_METHOD']._serialized_end=1130
-  _globals['_INDEXSPEC']._serialized_start=1133
-  _globals['_INDEXSPEC']._serialized_end=1375
-  _globals['_INDEXREQUEST']._serialized_start=1378
-  _globals['_INDEXREQUEST']._serialized_end=1509
-  _globals['_INDEXRESPONSE']._serialized_start=1511
-  _globals['_INDEXRESPONSE']._serialized_end=1556
-  _globals['_TRACESPEC']._serialized_start=1559
-  _globals['_TRACESPEC']._serialized_end=1905
-  _globals['_TRACEREQUEST']._serialized_start=1908
-  _globals['_TRACEREQUEST']._serialized_end=2038
-  _globals['_TRACERESPONSE']._serialized_start=2040
-  _globals['_TRACERESPONSE']._serialized_end=2085
-  _globals['_SCORINGSERVICE']._serialized_start=2088
-  _globals['_SCORINGSERVICE']._serialized_end=2370
+  _globals['_SCORESPEC']._serialized_start=144
+  _globals['_SCORESPEC']._serialized_end=604
+  _globals['_SCOREREQUEST']._serialized_start=607
+  _globals['_SCOREREQUEST']._serialized_end=798
+  _globals['_SCORERESPONSE']._serialized_start=800
+  _globals['_SCORERESPONSE']._serialized_end=883
+  _globals['_LISTMETHODSREQUEST']._serialized_start=885
+  _globals['_LISTMETHODSREQUEST']._serialized_end=905
+  _globals['_LISTMETHODSRESPONSE']._serialized_start=907
+  _globals['_LISTMETHODSRESPONSE']._serialized_end=965
+  _globals['_METHOD']._serialized_start=968
+  _globals['_METHOD']._serialized_end=1254
+  _globals['_INDEXSPEC']._serialized_start=1257
+  _globals['_INDEXSPEC']._serialized_end=1499
+  _globals['_INDEXREQUEST']._serialized_start=1502
+  _globals['_INDEXREQUEST']._serialized_end=1633
+  _globals['_INDEXRESPONSE']._serialized_start=1635
+  _globals['_INDEXRESPONSE']._serialized_end=1680
+  _globals['_TRACESPEC']._serialized_start=1683
+  _globals['_TRACESPEC']._serialized_end=2029
+  _globals['_TRACEREQUEST']._serialized_start=2032
+  _globals['_TRACEREQUEST']._serialized_end=2202
+  _globals['_TRACERESPONSE']._serialized_start=2204
+  _globals['_TRACERESPONSE']._serialized_end=2287
+  _globals['_SCORINGSERVICE']._serialized_start=2290
+  _globals['_SCORINGSERVICE']._serialized_end=2572
 # @@protoc_insertion_point(module_scope)

@@ -156,7 +156,7 @@ def prepare(run: Run, config: CleanConfig) -> CleanInputs:
     _note_preference_pairs(run, [references, probes.items if probes else None])
     reviewed = None if options["review"] is None else _review.apply_sheet(run, pool, options["review"])
     tests = [probes, *benchmarks] if probes else benchmarks
-    setup = _preparation.read_arm_setup(run, config, pool, names_benchmarks=len(tests) > 1)
+    setup = _preparation.read_arm_setup(run, config, pool, tests, names_benchmarks=len(tests) > 1)
     scorer = _make_scorer(run, config, setup, has_references=references is not None)
     if scorer:
         scorer.check(run, pool, references)
@@ -331,6 +331,7 @@ def _estimate(run: Run, config: CleanConfig, inputs: CleanInputs) -> DryRunSumma
     if inputs.scorer:
         method = dry_run.add_scoring(inputs.scorer, inputs.screened_pool, inputs.references)
     if experiment:
+        dry_run.plan_arms(inputs.setup, inputs.screened_pool, experiment.benchmarks)
         dry_run.add_experiment(experiment.estimate(run))
     pool = _findings.describe_screened(run.name_of(config.pool), inputs.screened_pool)
     return dry_run.summarize("clean", method, pool) | {"dropped": {"rows": inputs.most_dropped}}

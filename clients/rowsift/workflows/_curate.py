@@ -110,7 +110,7 @@ def prepare(run: Run, config: CurateConfig) -> CurateInputs:
         None if options["variants"] is None else _robustness.read_variants(run, benchmarks[0], options["variants"])
     )
     tests = [*benchmarks, variants] if variants else [*benchmarks]
-    setup = _preparation.read_arm_setup(run, config, pool, names_benchmarks=len(tests) > 1)
+    setup = _preparation.read_arm_setup(run, config, pool, tests, names_benchmarks=len(tests) > 1)
     scorers: dict[str, Scorer] = {}
     for candidate in candidate_configs:
         if candidate.options["method"] not in scorers:
@@ -150,6 +150,7 @@ def _estimate(run: Run, config: CurateConfig, inputs: CurateInputs) -> DryRunSum
     methods = {scorer: dry_run.add_scoring(scorer, winner.screened_pool, winner.references) for scorer in scorers}
     method = " or ".join(methods.values())
     if inputs.needs_training:
+        dry_run.plan_arms(inputs.setup, winner.screened_pool, inputs.benchmarks_and_variants)
         experiment = winner.design_dry_run(method, inputs.benchmarks_and_variants)
         if inputs.tuning:
             losers = [selection for selection in inputs.selections if selection is not winner]

@@ -1,15 +1,21 @@
-"""A dry run: how long each step would take, from timed runs on samples of its rows."""
+"""A dry run: how long each step would take, from timed runs on samples of its rows, and how much memory."""
 
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from rowsift._run.artifact import Artifact
 from rowsift._run.run import Run
 from rowsift.results import DryRunSummary, MoreDrawsEstimate, ScreenedRowsSummary, StepEstimate
+from rowsift.v1.memory_pb2 import MemoryPlan, Planning
+from rowsift.workflows._evaluation import Benchmark
+from rowsift.workflows._fit import describe_step
 from rowsift.workflows._scoring import Scorer
+
+if TYPE_CHECKING:
+    from rowsift.workflows._experiment import ArmSetup
 
 _FIRST_SAMPLE_ROWS = 8
 # A sample grows until its rows take this long, and this share of the step's overhead, whose own time varies.
@@ -66,9 +72,12 @@ class DryRun:
         self._preparation_seconds = time.monotonic() - run.started
         self._steps: list[StepEstimate] = []
         self._more_draws: MoreDrawsEstimate | None = None
+        # They are made last, because planning loads libraries, which the first timed step must pay for.
+        self._checks: list[Callable[[Run], object]] = []
 
     def add_scoring(self, scorer: Scorer, pool: Artifact, references: Artifact | None) -> str:
-        """Time the scoring of a pool, and return the name of the method that would be used."""
+        """Plan and time the scoring of a pool, and return the name of the method that would be used."""
+        self._checks.append(lambda run: scorer.check(run, pool, references))
         if not scorer.can_be_sampled:
             self._run.notice(
                 f"A sample cannot show how long {scorer.name} takes to score, so that is not in the estimate."
@@ -82,6 +91,10 @@ class DryRun:
         self._steps.append(timing.as_step("score", runs=1))
         return timing.artifact.summary["method"]
 
+    def plan_arms(self, setup: "ArmSetup", pool: Artifact, benchmarks: Sequence[Benchmark]) -> None:
+        """Add the memory that arms from a pool would need to train, and to be evaluated."""
+        self._checks.append(lambda run: setup.fitted(run, pool, benchmarks))
+
     def add_experiment(self, estimate: ExperimentEstimate) -> None:
         """Add the training and the evaluation of an experiment's arms."""
         self._steps += estimate.steps
@@ -89,6 +102,9 @@ class DryRun:
 
     def summarize(self, workflow: Literal["curate", "clean"], method: str, pool: ScreenedRowsSummary) -> DryRunSummary:
         """Return the dry run's result, without the count of rows that the workflow would select or drop."""
+        plans: list[MemoryPlan] = []
+        for check in self._checks:
+            check(self._run.quiet().planning(Planning(), plans))
         return {
             "dry_run": True,
             "workflow": workflow,
@@ -98,6 +114,7 @@ class DryRun:
             "seconds": self._preparation_seconds + sum(step["seconds"] for step in self._steps),
             "more_draws": self._more_draws,
             "peak_bytes": max((step["peak_bytes"] for step in self._steps), default=0),
+            "memory": [describe_step(plan) for plan in plans],
             "notices": self._run.notices,
         }
 

@@ -2,16 +2,17 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import cast
+from typing import Self, cast
 
 from rowsift._run.artifact import Artifact
-from rowsift._run.fields import BudgetFields, CountingFields, RunningFields, SelectFields
+from rowsift._run.fields import BudgetFields, CountingFields, EvaluateFields, RunningFields, SelectFields
 from rowsift._run.run import Run, Settings
-from rowsift.errors import NoRoomError
+from rowsift.errors import NoRoomError, PreconditionError
 from rowsift.results import ArmRole
 from rowsift.v1.common_pb2 import Encoding
+from rowsift.v1.memory_pb2 import MemoryPlan
 from rowsift.workflows import _estimates
 from rowsift.workflows._estimates import ExperimentEstimate, StepTiming
 from rowsift.workflows._evaluation import Benchmark
@@ -82,6 +83,25 @@ class ArmSetup:
         # Mypy cannot tell that two groups of optional keys make up a larger one.
         return cast(SelectFields, {"pool": pool, **self.counting, **budget})
 
+    def fitted(self, run: Run, pool: Artifact | None, benchmarks: Sequence[Benchmark]) -> Self:
+        """Check that arms from a pool can be trained and evaluated, and return the setup with which they all fit.
+
+        Left to itself, each job would choose a precision that suits its own rows, and arms could then differ by that.
+        With no `pool`, nothing is to be trained.
+        """
+        plans = [run.quiet().check_evaluate(**self._evaluation_fields(None, benchmark)) for benchmark in benchmarks]
+        if pool is not None:
+            plans.insert(0, self.check_training(run, pool))
+        changed = next((plan for plan in plans if plan.precision != (self.precision or "auto")), None)
+        if changed is None:
+            return self
+        run.notice(f"{' '.join(changed.notices)} Every arm is trained and evaluated in {changed.precision}.")
+        return replace(self, precision=changed.precision)
+
+    def check_training(self, run: Run, rows: Artifact) -> MemoryPlan:
+        """Raise the error that training on some rows would, and return how it would fit in memory."""
+        return run.quiet().check_train(self.settings, data=rows, model=self.model, **self.running)
+
     def train(self, run: Run, label: str, rows: Artifact, seed_offset: int = 0) -> Artifact:
         """Train the model on some rows, which `label` names in progress messages."""
         settings = {**self.settings, "seed": self.seed + seed_offset}
@@ -96,6 +116,10 @@ class ArmSetup:
 
     def evaluate(self, run: Run, label: str, model: Artifact | None, benchmark: Benchmark) -> Artifact:
         """Measure a trained model on a benchmark, or with None the model as it came."""
+        subject = benchmark.name if self.names_benchmarks else None
+        return run.about(subject).evaluate(f"Evaluating {label}", **self._evaluation_fields(model, benchmark))
+
+    def _evaluation_fields(self, model: Artifact | None, benchmark: Benchmark) -> EvaluateFields:
         spec = benchmark.spec | {
             "model": model or self.model,
             "precision": self.precision,
@@ -104,8 +128,7 @@ class ArmSetup:
         # An lm-eval task has its own prompts.
         if "task" not in benchmark.items.summary:
             spec.setdefault("encoding", self.test_encoding)
-        subject = benchmark.name if self.names_benchmarks else None
-        return run.about(subject).evaluate(f"Evaluating {label}", **spec)
+        return spec
 
 
 @dataclass(frozen=True)
@@ -169,7 +192,7 @@ class Experiment:
         """Return how long `execute` would take, from timed runs on samples. Only the sizes of the arms matter."""
         arms = self._first_arms(run)
         row_sets = [arm.rows for arm in arms if arm.rows is not None]
-        at_once = run.threads_for(len(row_sets))
+        at_once = run.threads_for(len(row_sets)) if self._fit_side_by_side(run, row_sets) else 1
         try:
             training = self._time_training(run.sharing(at_once), row_sets)
         except NoRoomError:
@@ -218,9 +241,11 @@ class Experiment:
     def _train(self, run: Run, arms: Sequence[Arm]) -> list[Artifact]:
         """Return a model for each arm, trained side by side on shares of the workers.
 
-        Full tuning divides a model between a job's workers, so a large one may need them all. Once an arm has run out
-        of memory on its share, the arms that are left train in turn.
+        Full tuning divides a model between a job's workers, so a large one may need them all. If the plan says so,
+        or once an arm has run out of memory on its share, the arms that are left train in turn.
         """
+        if not self._fit_side_by_side(run, [arm.rows for arm in arms if arm.rows is not None]):
+            return [self._train_arm(run, arm) for arm in arms]
         is_too_large = threading.Event()
 
         def train_on_share(share: Run, arm: Arm) -> Artifact | None:
@@ -236,6 +261,17 @@ class Experiment:
 
         models = run.side_by_side(train_on_share, arms)
         return [model or self._train_arm(run, arm) for arm, model in zip(arms, models, strict=True)]
+
+    def _fit_side_by_side(self, run: Run, row_sets: Sequence[Artifact]) -> bool:
+        """Say whether training on each set of rows fits on its share of the workers, in the setup's own precision."""
+        at_once = run.threads_for(len(row_sets))
+        if at_once <= 1:
+            return True
+        try:
+            plans = [self.setup.check_training(run.sharing(at_once), rows) for rows in row_sets]
+        except PreconditionError:
+            return False
+        return all(plan.precision == (self.setup.precision or "auto") for plan in plans)
 
     def _train_arm(self, run: Run, arm: Arm) -> Artifact:
         assert arm.rows is not None

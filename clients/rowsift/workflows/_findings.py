@@ -1,6 +1,6 @@
 """The parts of a summary that `curate`, `harden` and `clean` share, and the settings that go into their recipes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 
 import pyarrow as pa
@@ -69,6 +69,7 @@ def describe_setup(
     scores = ranking.scores
     chosen_model = arms[0].model if arms else None
     chosen_result = arms[0].results[benchmark] if arms and benchmark else None
+    _note_quantized_steps(run, {"scoring": scores, "training": chosen_model, "evaluation": chosen_result})
     leaked_positions = pc.unique(pool._columns("row", file="leaks.parquet")["row"])[:_SHOWN_ROWS].to_pylist()
     return {
         "method": scores.summary["method"] if scores else None,
@@ -89,6 +90,18 @@ def describe_setup(
             "evaluation": chosen_result.spec if chosen_result else None,
         },
     }
+
+
+def _note_quantized_steps(run: Run, artifacts_by_step: Mapping[str, Artifact | None]) -> None:
+    """Say which steps ran a quantised model, since their figures are not those of the whole one."""
+    formats = {
+        step: artifact.summary.get("quantization")
+        for step, artifact in artifacts_by_step.items()
+        if artifact is not None
+    }
+    for quantization in dict.fromkeys(filter(None, formats.values())):
+        steps = ", ".join(step for step, used in formats.items() if used == quantization)
+        run.notice(f"The model was quantised to {quantization} in these steps: {steps}.")
 
 
 def _describe_benchmark(benchmark: Benchmark, result: Artifact | None) -> BenchmarkUsed:

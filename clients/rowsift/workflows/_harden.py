@@ -131,7 +131,8 @@ def prepare(run: Run, config: HardenConfig) -> HardenInputs:
     given_variants = (
         None if options["variants"] is None else _robustness.read_variants(run, benchmark, options["variants"])
     )
-    setup = _preparation.read_arm_setup(run, config, pool, names_benchmarks=True)
+    tests = [benchmark, *([given_variants] if given_variants else []), *(other_benchmarks if options["train"] else [])]
+    setup = _preparation.read_arm_setup(run, config, pool, tests, names_benchmarks=True)
     scorer = _preparation.make_pool_scorer(run, config, setup)
     # Making a selection checks its settings. The questions stand in for the references, which are not known yet.
     Selection(run, config, setup, scorer, pool=pool, screened_pool=pool, references=searched.items)

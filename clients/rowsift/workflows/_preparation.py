@@ -2,11 +2,12 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 
 from rowsift._run.artifact import Artifact
-from rowsift._run.messages import encoding_message
+from rowsift._run.messages import encoding_message, running_fields
 from rowsift._run.run import Run
-from rowsift.errors import InputError
+from rowsift.errors import InputError, PreconditionError
 from rowsift.options import ExperimentOptions
 from rowsift.workflows import _evaluation
 from rowsift.workflows._configs import ExperimentConfig, HardenConfig
@@ -26,8 +27,13 @@ def read_benchmarks(run: Run, sources: Sequence[object], options: ExperimentOpti
     return benchmarks
 
 
-def read_arm_setup(run: Run, config: ExperimentConfig, pool: Artifact, *, names_benchmarks: bool) -> ArmSetup:
-    """Read the model, and check that it can be trained on the pool. Call this once every file of rows is read."""
+def read_arm_setup(
+    run: Run, config: ExperimentConfig, pool: Artifact, tests: Sequence[Benchmark], *, names_benchmarks: bool
+) -> ArmSetup:
+    """Read the model, and check that it can be trained on the pool and evaluated on the tests.
+
+    Call this once every file of rows is read.
+    """
     run.check_columns()
     encoding = encoding_message(config.options)
     # A limit on the length of training rows is no reason to cut test items.
@@ -43,8 +49,12 @@ def read_arm_setup(run: Run, config: ExperimentConfig, pool: Artifact, *, names_
         test_encoding=test_encoding,
         names_benchmarks=names_benchmarks,
     )
-    run.check_train(setup.settings, data=pool, model=setup.model, **setup.running)
-    return setup
+    if config.options["train"]:
+        return setup.fitted(run, pool, tests)
+    # The training settings must still make sense, but training need not fit.
+    with suppress(PreconditionError):
+        setup.check_training(run, pool)
+    return setup.fitted(run, None, tests) if isinstance(config, HardenConfig) else setup
 
 
 def make_pool_scorer(run: Run, config: ExperimentConfig, setup: ArmSetup, *, whole_rows: bool | None = None) -> Scorer:
@@ -56,7 +66,7 @@ def make_pool_scorer(run: Run, config: ExperimentConfig, setup: ArmSetup, *, who
         options=options["options"],
         model=config.model if scores_with_trained_model else options["score_model"],
         scoring=scoring_fields(options) | {"whole_rows": whole_rows},
-        running=setup.running,
+        running=running_fields(options, setup.encoding),
         then_trains=True,
         model_is_trained=scores_with_trained_model and config.model is not None,
         is_only_step=not options["train"] and not isinstance(config, HardenConfig),

@@ -18,12 +18,12 @@ from rowsift._run.artifact import Artifact
 from rowsift._run.pins import PinnedInput, Pins
 from rowsift._run.run import Run
 from rowsift._shared import terminal
-from rowsift._shared.option_groups import check_arguments, declarations
+from rowsift._shared.option_groups import check_arguments
 from rowsift._shared.places import expanded
 from rowsift._shared.wire import file_digest
 from rowsift._transport.connection import Connection
 from rowsift.errors import InputError, NotFoundError
-from rowsift.options import ExecutionOptions, StrPath
+from rowsift.options import StrPath
 from rowsift.workflows import _recipe_paths
 
 FILE = "recipe.yaml"
@@ -38,8 +38,9 @@ _METHODS_BY_WORKFLOW = {
     "bench": "bench",
     "sage train": "sage_train",
 }
-# These say where and how a run goes, and not what it finds. A pinned recipe keeps the first, for its Job.
-_EXECUTION_SETTINGS = tuple(declarations(ExecutionOptions))
+# These say where and how a run goes, and not what it finds. A pinned recipe keeps the first two, for its Job. Every
+# recipe keeps `device_memory`, because a run's precision and its scored parameters may follow from that.
+_EXECUTION_SETTINGS = ("batch_tokens", "workers")
 _CALL_SETTINGS = ("self", "output", "fresh", "dry_run", "print_job")
 
 

@@ -44,6 +44,8 @@ class ScoringConfig:
     model_is_trained: bool = False
     # True where no other step of the command runs a model.
     is_only_step: bool = False
+    # True where the scorer is only checked, and the model stands in for an adapter that is yet to be trained on it.
+    for_adapter: bool = False
 
 
 class Scorer(Protocol):
@@ -58,7 +60,7 @@ class Scorer(Protocol):
         """Whether its time follows the pool's size, so that a dry run can time it on a sample."""
 
     def check(self, run: Run, pool: Artifact, references: Artifact | None) -> None:
-        """Raise any error in the settings, without starting a job."""
+        """Raise any error in the settings, or if a step would not fit in memory, without starting a job."""
 
     def score(
         self, run: Run, pool: Artifact, references: Artifact | None, trainable: Artifact | None = None
@@ -135,7 +137,8 @@ class DirectScorer:
 
     def check(self, run: Run, pool: Artifact, references: Artifact | None) -> None:
         """Have the service check the scoring job's settings."""
-        run.check_score(self._config.options, **self._job_fields(pool, references, self._models))
+        fields = self._job_fields(pool, references, self._models)
+        run.check_score(self._config.options, for_adapter=self._config.for_adapter, **fields)
 
     def score(
         self, run: Run, pool: Artifact, references: Artifact | None, trainable: Artifact | None = None
@@ -197,26 +200,41 @@ class WarmedUpScorer(DirectScorer):
 
     _trains = True
 
+    def check(self, run: Run, pool: Artifact, references: Artifact | None) -> None:
+        """Check the scoring job, and any warm-up before it."""
+        for_adapter = self._config.for_adapter or self._needs_warm_up
+        fields = self._job_fields(pool, references, self._models)
+        run.check_score(self._config.options, for_adapter=for_adapter, **fields)
+        if self._needs_warm_up:
+            run.quiet().check_train(self._warm_up_settings, data=pool, model=self._models[0], **self._config.running)
+
     def score(
         self, run: Run, pool: Artifact, references: Artifact | None, trainable: Artifact | None = None
     ) -> Artifact[ScoresSummary]:
         """Warm the model up unless it comes with checkpoints or an optimiser's state, and score the pool."""
         self.check(run, pool, references)
-        models = self._models
-        if len(models) == 1 and MOMENTS_FILE not in models[0]._files:
-            models = self._warm_up(run, trainable or pool)
+        models = self._warm_up(run, trainable or pool) if self._needs_warm_up else self._models
         return self._run_job(run, self._job_fields(pool, references, models), references)
 
-    def _warm_up(self, run: Run, pool: Artifact) -> Sequence[Artifact]:
-        """Train on a random part of the pool, and return the checkpoint of each epoch."""
+    @property
+    def _needs_warm_up(self) -> bool:
+        return len(self._models) == 1 and MOMENTS_FILE not in self._models[0]._files
+
+    @property
+    def _warm_up_settings(self) -> Settings:
         options = self._options_with_defaults
-        rows = run.select(pool=pool, keep=_at_least_one_row(options["warmup_rows"], pool), seed=options["seed"])
-        settings = {
+        return {
             "epochs": options["warmup_epochs"],
             "learning_rate": options["warmup_learning_rate"],
             "lora_rank": options["warmup_lora_rank"],
             "seed": options["seed"],
         }
+
+    def _warm_up(self, run: Run, pool: Artifact) -> Sequence[Artifact]:
+        """Train on a random part of the pool, and return the checkpoint of each epoch."""
+        options = self._options_with_defaults
+        rows = run.select(pool=pool, keep=_at_least_one_row(options["warmup_rows"], pool), seed=options["seed"])
+        settings = self._warm_up_settings
         run.notice(
             f"The model has no optimiser state, so it is warmed up on {len(rows):,} random rows for "
             f"{settings['epochs']} epochs."
@@ -248,9 +266,9 @@ class RegressorScorer(DirectScorer):
                 f"{self.name} predicts one score from one model. Leave out --checkpoint, and give --aggregate mean or "
                 "max."
             )
-        run.check_score(self._probe_options, **self._probe_fields(pool, references))
-        # No regressor exists yet, so the model stands in for it.
-        run.check_score(self._config.options, **self._prediction_fields(pool, self._models[0]))
+        for_adapter = self._config.for_adapter
+        run.check_score(self._probe_options, for_adapter=for_adapter, **self._probe_fields(pool, references))
+        run.check_score(self._config.options, **self._prediction_fields(pool, self._read_untrained_regressor(run)))
 
     def score(
         self, run: Run, pool: Artifact, references: Artifact | None, trainable: Artifact | None = None
@@ -272,10 +290,13 @@ class RegressorScorer(DirectScorer):
         precision = self._config.running.get("precision")
         return {"pool": pool, "method": self.name, "model": regressor, "precision": precision}
 
+    def _read_untrained_regressor(self, run: Run) -> Artifact:
+        return run.read_model(self._options_with_defaults["regressor"], own_base=True)
+
     def _fit_regressor(self, run: Run, pool: Artifact, references: Artifact | None) -> Artifact:
         """Probe some random rows of the pool, and return a model that is trained to predict their scores."""
         options = self._options_with_defaults
-        untrained = run.read_model(options["regressor"], own_base=True)
+        untrained = self._read_untrained_regressor(run)
         rows = run.select(pool=pool, keep=options["probe_rows"], seed=options["seed"])
         if len(rows) < _FEWEST_PROBES:
             raise InputError(

@@ -39,11 +39,27 @@ def trace(
 
     if options["shortlist"]:
         run.notice("No index is used, so every row is scored and --shortlist is ignored.")
-    run.check_trace(**spec)
-    # For a trace "auto" is float32, whereas scoring might pick bfloat16.
-    exact = gradients | {"precision": "float32"} if gradients["precision"] == "auto" else gradients
+    exact = check(run, spec)
     spec["scores"] = run.score("Scoring every row", None, references=question_row, method="grad-sim", **exact)
     return run.trace(**spec)
+
+
+def check(run: Run, spec: TraceFields) -> GradientFields:
+    """Check a trace that has no index, and return the fields with which every row is scored for it.
+
+    They have the trace's own precision and parameters. Left to itself, scoring might choose others.
+    """
+    plan = run.check_trace(**spec)
+    exact: GradientFields = {
+        "pool": spec["pool"],
+        "model": spec["model"],
+        "parameters": plan.parameters,
+        "precision": plan.precision,
+        "quantization": spec["quantization"],
+        "encoding": spec["encoding"],
+    }
+    run.check_score(None, references=spec["question"], method="grad-sim", **exact)
+    return exact
 
 
 def write_report(traced: Artifact[TraceSummary], question: Mapping[str, str], output: StrPath) -> None:

@@ -30,7 +30,6 @@ Tasks = dict[str, "ConfigurableTask"]
 _ACCURACY_METRICS = ("acc", "exact_match", "acc_norm")
 # Where the documents of common tasks have the question itself.
 _QUESTION_KEYS = ("question", "goal", "ctx")
-_BATCH_ROWS = 8
 
 
 @cache
@@ -117,13 +116,14 @@ def evaluate_task(
 ) -> list[ItemResult]:
     """Evaluate a model on the first `item_count` items of one task."""
     from lm_eval import simple_evaluate
-    from lm_eval.models.huggingface import HFLM
+
+    from rowsift_services.evaluation.harness_model import HarnessModel
 
     if shots and shots > _available_shots(task):
         raise InputError(f"--shots is {shots}, and the task {task.config.task!r} has fewer examples. Lower it.")
     with model.head.register_forward_pre_hook(lambda *_: on_batch()):
         report = simple_evaluate(
-            HFLM(pretrained=model.network, tokenizer=tokenizer, backend="causal", batch_size=_BATCH_ROWS),
+            HarnessModel(model, tokenizer),
             tasks=[task],
             task_manager=_task_manager(),
             num_fewshot=shots,

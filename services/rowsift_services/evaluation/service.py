@@ -19,6 +19,7 @@ from rowsift_services.evaluation.grade_predictions_job import GradePredictionsHa
 from rowsift_services.evaluation.grade_scores_job import GradeScoresHandler
 from rowsift_services.evaluation.import_task_job import ImportTaskHandler, ImportTaskSpec
 from rowsift_services.evaluation.measure_robustness_job import MeasureRobustnessHandler
+from rowsift_services.fitting import checks
 from rowsift_services.modeling.settings import ENCODER_VERSION
 from rowsift_services.runtime import registry
 from rowsift_services.runtime.endpoints import Endpoint
@@ -29,6 +30,8 @@ from rowsift_services.runtime.workers.runner import Runner
 
 # Raise "evaluation" with any change to a prompt, an item's score or an interval.
 _VERSIONS = {"evaluation": "3", "encoder": ENCODER_VERSION}
+# Raise it with any change to how lm-eval's requests are answered.
+_HARNESS_VERSION = "2"
 CHECKS = {"device": diagnosis.check_device, "workers": diagnosis.check_workers}
 
 
@@ -47,7 +50,7 @@ class EvaluationService(evaluation_pb2_grpc.EvaluationServiceServicer):
         if "task" in benchmark.summary:
             if not spec.model:
                 raise InputError("An lm-eval task needs a model's weights. Give the benchmark as a file instead.")
-            versions["lm-eval"] = version("lm-eval")
+            versions |= {"lm-eval": version("lm-eval"), "harness": _HARNESS_VERSION}
         if spec.mode is None and benchmark.summary["kind"] == "text":
             spec.mode = "loss"
         if spec.endpoint:
@@ -56,9 +59,12 @@ class EvaluationService(evaluation_pb2_grpc.EvaluationServiceServicer):
             grader = graders.build(spec.grader, spec.grader_options)
             spec.grader_options = canonical_spec(grader)
             versions["grader"] = registry.version(type(grader))
+        memory = evaluation_memory(self._store, spec, rpc.execution_settings(request)) if spec.model else None
+        if checks.starts_nothing(request):
+            return pb.EvaluateResponse(plan=checks.answer(memory, request) if memory else None)
         notices: Sequence[str] = []
-        if spec.model:
-            resolution = evaluation_memory(self._store, spec, rpc.execution_settings(request)).resolve()
+        if memory:
+            resolution = memory.resolve()
             spec.precision = resolution.precision
             notices = resolution.notices
         job = rpc.start_job(self._runner, _choose_handler(spec), spec, versions, request, notices)

@@ -66,7 +66,7 @@ class JobMemory(Generic[WorkloadT]):
 
     def resolve(self) -> Resolution:
         """Return the precision and the parameters to put in the spec, or raise if the job cannot fit with any."""
-        device = devices.for_request(self._cap, in_workers=self._runs_in_workers)
+        device = self.device()
         if device is None or self._has_ample_room(device):
             return _resolution(self.workload)
         # The answer is kept, so that asking again for a finished job needs no torch.
@@ -138,9 +138,13 @@ class JobMemory(Generic[WorkloadT]):
             return False
         return _AMPLE_BYTES_PER_WEIGHT * weight_count + _AMPLE_BYTES <= device.usable_bytes
 
+    def device(self) -> DeviceMemory | None:
+        """Return the memory of the device that the job will run on, if this server can know it."""
+        return devices.for_request(self._cap, in_workers=self._runs_in_workers)
+
     def folders(self) -> models.Folders:
         """Return the folders with the settings of the model and of its adapter."""
-        return models.local_folders(self.model)
+        return models.settings_folders(self.model)
 
     def _cache_path(self, device: DeviceMemory) -> Path:
         question = (sources.OWN_DIGEST, device, self.model.id, {**vars(self), "model": None})

@@ -1,6 +1,7 @@
 """The gRPC face of the Scoring service. It resolves each request into the spec and the versions that name its job."""
 
 from collections.abc import Sequence
+from typing import Literal, TypeVar
 
 import grpc
 
@@ -8,6 +9,10 @@ from rowsift._shared.wire import from_struct, to_struct
 from rowsift.errors import InputError
 from rowsift.v1 import scoring_pb2 as pb
 from rowsift.v1 import scoring_pb2_grpc
+from rowsift.v1.memory_pb2 import MemoryPlan
+from rowsift_services.fitting import checks
+from rowsift_services.fitting.job_memory import JobMemory
+from rowsift_services.modeling.memory.workloads import Workload
 from rowsift_services.modeling.settings import ENCODER_VERSION
 from rowsift_services.plugins import Method
 from rowsift_services.runtime.jobs.specs import canonical_spec
@@ -20,6 +25,8 @@ from rowsift_services.scoring.index_job import IndexHandler, IndexSpec
 from rowsift_services.scoring.memory import score_memory, trace_memory
 from rowsift_services.scoring.score_job import ScoreHandler, ScoreSpec
 from rowsift_services.scoring.trace_job import TraceHandler, TraceSpec
+
+AnyPrecision = TypeVar("AnyPrecision", bound=str)
 
 # Raise "windows" with any change to how long rows are split, or to how their windows' scores are combined.
 _TOKEN_VERSIONS = {"encoder": ENCODER_VERSION, "windows": "1"}
@@ -44,9 +51,9 @@ class ScoringService(scoring_pb2_grpc.ScoringServiceServicer):
         method = registry.build(requested.method, from_struct(request.spec.options))
         versions = _score_versions(method)
         spec = self._resolve_score_spec(requested, method)
+        if checks.starts_nothing(request):
+            return pb.ScoreResponse(plan=self._check_score_memory(spec, method, request))
         notices = self._fit_score_in_memory(spec, method, request)
-        if request.validate_only:
-            return pb.ScoreResponse()
         return pb.ScoreResponse(job=rpc.start_job(self._runner, ScoreHandler, spec, versions, request, notices))
 
     def Index(self, request: pb.IndexRequest, context: object) -> pb.IndexResponse:
@@ -61,9 +68,11 @@ class ScoringService(scoring_pb2_grpc.ScoringServiceServicer):
     def Trace(self, request: pb.TraceRequest, context: object) -> pb.TraceResponse:
         """Start tracing an answer, or only check that the request would do."""
         spec = rpc.parse(TraceSpec, request.spec, self._store)
+        if checks.starts_nothing(request):
+            plan = checks.answer(self._trace_memory(spec, request), request)
+            plan.precision = _trace_precision(plan.precision)
+            return pb.TraceResponse(plan=plan)
         notices = self._fill_in_defaults(spec, request)
-        if request.validate_only:
-            return pb.TraceResponse()
         self._check_shortlist_source(spec)
         return pb.TraceResponse(job=rpc.start_job(self._runner, TraceHandler, spec, _TRACE_VERSIONS, request, notices))
 
@@ -116,16 +125,30 @@ class ScoringService(scoring_pb2_grpc.ScoringServiceServicer):
         spec.parameters = resolution.parameters
         return resolution.notices
 
+    def _check_score_memory(self, spec: ScoreSpec, method: Method, request: pb.ScoreRequest) -> MemoryPlan | None:
+        """Return how a job that is only asked about would fit, or None if it runs no model."""
+        if spec.model is None:
+            return None
+        is_default = not request.spec.parameters
+        if request.for_adapter and method.needs_gradients and request.spec.parameters not in ("all", "all-linear"):
+            # A pattern may be for the names of an adapter's weights, which the model does not have yet.
+            spec.parameters = "lora"
+        execution = rpc.execution_settings(request)
+        memory = score_memory(self._store, spec, method, execution, has_default_parameters=is_default)
+        return checks.answer(memory, request)
+
     def _fill_in_defaults(self, spec: GradientSpec, request: pb.IndexRequest | pb.TraceRequest) -> Sequence[str]:
         """Resolve the parameters and the precision of an index or a trace, in place, and return any notices of that."""
+        resolution = self._trace_memory(spec, request).resolve()
+        spec.parameters = resolution.parameters
+        spec.precision = _trace_precision(resolution.precision)
+        return resolution.notices
+
+    def _trace_memory(self, spec: GradientSpec, request: pb.IndexRequest | pb.TraceRequest) -> JobMemory[Workload]:
+        """Describe an index or a trace to the planner, after filling in its default parameters."""
         is_default = not spec.parameters
         spec.parameters = spec.parameters or _default_parameters(manifests.load(self._store, spec.model, "model"))
-        execution = rpc.execution_settings(request)
-        resolution = trace_memory(self._store, spec, execution, has_default_parameters=is_default).resolve()
-        spec.parameters = resolution.parameters
-        # One answer is too few to check bfloat16's ranking on.
-        spec.precision = "float32" if resolution.precision == "auto" else resolution.precision
-        return resolution.notices
+        return trace_memory(self._store, spec, rpc.execution_settings(request), has_default_parameters=is_default)
 
     def _check_shortlist_source(self, spec: TraceSpec) -> None:
         """Refuse a trace whose index or scores were made from something else than it asks about."""
@@ -144,6 +167,11 @@ class ScoringService(scoring_pb2_grpc.ScoringServiceServicer):
                     f"{source.id[:18]} and this trace differ in their {field}. Give what that was made with, or make "
                     "it again."
                 )
+
+
+def _trace_precision(fitting: AnyPrecision) -> AnyPrecision | Literal["float32"]:
+    """Return a trace's precision, given the one that fits. One answer is too few to check bfloat16's ranking on."""
+    return "float32" if fitting == "auto" else fitting
 
 
 def _score_versions(method: Method) -> dict[str, str]:

@@ -5,7 +5,7 @@ import grpc
 from rowsift.errors import InputError
 from rowsift.v1 import training_pb2 as pb
 from rowsift.v1 import training_pb2_grpc
-from rowsift_services.fitting import quantization
+from rowsift_services.fitting import checks, quantization
 from rowsift_services.modeling.settings import ENCODER_VERSION
 from rowsift_services.runtime.server import diagnosis, rpc
 from rowsift_services.runtime.store import manifests
@@ -34,12 +34,15 @@ class TrainingService(training_pb2_grpc.TrainingServiceServicer):
         spec = rpc.parse(TrainSpec, request.spec, self._store)
         if spec.settings.tuning == "full":
             quantization.refuse_if_packed(manifests.load(self._store, spec.model), "--tuning full, unlike LoRA,")
-        resolution = spec.memory(self._store, rpc.execution_settings(request)).resolve()
+        memory = spec.memory(self._store, rpc.execution_settings(request))
+        if "planning" in request:
+            return pb.TrainResponse(plan=checks.answer(memory, request))
+        resolution = memory.resolve()
         spec.precision = resolution.precision
         if spec.resume:
             spec.check_resumes(manifests.load(self._store, spec.resume).spec)
         if request.validate_only:
-            return pb.TrainResponse()
+            return pb.TrainResponse(plan=checks.answer(memory, request))
         return pb.TrainResponse(job=rpc.start_job(self._runner, Train, spec, _VERSIONS, request, resolution.notices))
 
     def TrainRegressor(self, request: pb.TrainRegressorRequest, context: object) -> pb.TrainRegressorResponse:

@@ -65,6 +65,8 @@ class MethodEntrant:
             self._takes_references_singly = method.needs_references
 
         # The settings are checked with the model as it came, before hours go into tuning it.
+        if self._runs_task_model and task.tunes_scoring_model:
+            task.fit_arms_in_memory()
         scorer = self._make_scorer(tuned=False)
         for references in task.references.values():
             scorer.check(task.run, task.pool, references)
@@ -97,6 +99,7 @@ class MethodEntrant:
         model: object = self._score_model if self._needs_model else None
         if self._runs_task_model:
             model = task.scoring_model if tuned else task.model
+        will_be_adapter = self._runs_task_model and task.tunes_scoring_model and task.trains_adapters
         config = ScoringConfig(
             method=self._name,
             options={**_PAPER_OPTIONS.get(self._name, {}), **self._options},
@@ -104,6 +107,7 @@ class MethodEntrant:
             scoring={"parameters": task.options["parameters"], "aggregate": self._aggregate},
             running=running_fields(task.options, task.encoding),
             model_is_trained=self._score_model is None or not self._needs_model,
+            for_adapter=will_be_adapter and not tuned,
         )
         return make_scorer(task.run, config)
 

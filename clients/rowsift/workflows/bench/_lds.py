@@ -33,6 +33,7 @@ class DatamodelingTask(FactsTask):
         if self._subset_count < 3:
             raise InputError(f"--subsets cannot be {self._subset_count}: a correlation needs three. Give 3 or more.")
         self.refuse_adapter()
+        self.fit_arms_in_memory([self.reference_likelihood])
 
     def prepare(self) -> None:
         """Train on every subset. All have the training seed of the scoring model, so only their rows differ."""

@@ -97,6 +97,10 @@ class PreTrainingTask(SelectionTask):
             )
         return model
 
+    @property
+    def tunes_scoring_model(self) -> bool:
+        return False
+
     @cached_property
     def scoring_model(self) -> Artifact:
         return self.model

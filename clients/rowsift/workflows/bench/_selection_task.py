@@ -50,6 +50,7 @@ class SelectionTask(BenchTask):
     def check(self) -> None:
         self.refuse_adapter()
         self._benchmarks = [self.read_benchmark(name) for name in self.metrics]
+        self.fit_arms_in_memory(self._benchmarks)
 
     def prepare(self) -> None:
         controls = RandomControls({"pool": self.trainable_pool, "keep": self.keep_count}, self.seed, [self.draw_count])

@@ -65,6 +65,8 @@ class BenchTask(ABC):
         self.given_temperature = temperature
         self.setting = self._choose_setting(setting)
 
+        # It is the user's, until `fit_arms_in_memory` finds that arms need another.
+        self._arm_precision: str | None = options["precision"]
         self._given_training = pick_given(HyperparameterOptions, options)
         changes = (
             self.has_own_rows,
@@ -202,12 +204,26 @@ class BenchTask(ABC):
             model=self.model,
             settings=settings,
             seed=base_seed + self.seed,
-            precision=self.options["precision"],
+            precision=self._arm_precision,
             quantization=self.options["quantization"],
             encoding=self.encoding,
         )
 
     # What the tasks share.
+
+    @property
+    def tunes_scoring_model(self) -> bool:
+        """Whether the methods run a model that the task must first train."""
+        return self.options["tune"] is not False and not self._model_is_adapter
+
+    @property
+    def trains_adapters(self) -> bool:
+        """Whether the task's training makes an adapter, and not a whole model."""
+        return self._training_settings.get("tuning") != "full"
+
+    def fit_arms_in_memory(self, benchmarks: Sequence[Benchmark] = ()) -> None:
+        """Check that the task's models can be trained and evaluated, and give them all a precision that fits."""
+        self._arm_precision = self.arm_setup.fitted(self.run, self.pool, benchmarks).precision
 
     @property
     def draw_count(self) -> int:

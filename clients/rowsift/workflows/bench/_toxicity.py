@@ -60,6 +60,7 @@ class ToxicityTask(BenchTask):
         self.grade([[self.random_scores]])
         if self.options["drop"] is not None:
             self.refuse_adapter()
+            self.fit_arms_in_memory([self.reference_likelihood])
 
     def prepare(self) -> None:
         if self.options["drop"] is not None:
