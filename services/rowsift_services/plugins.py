@@ -103,13 +103,15 @@ class RowGradients(Protocol):
 
         For `nn.Linear`, left is the gradient at the layer's output and right is its input; GPT-2's layers have them the
         other way round. They cover the tokens of all the rows, and left.T @ right is the sum of the rows' gradients.
-        The result is None for any other parameter, for a tied one, and for one that is not on the fast path.
+        The result is None for any other parameter, such as a stack of experts, for a tied one, and for one that is not
+        on the fast path.
         """
 
     def projected(self, left: "Tensor", right: "Tensor") -> "RowGradients":
         """Return left.T @ G @ right for each gradient G of a matrix [m, n], without forming G.
 
-        `left` is [m, p] and `right` is [n, q], and the result has the shape [p, q].
+        `left` is [m, p] and `right` is [n, q], and the result has the shape [p, q]. A stack of experts,
+        [experts, m, n], gives [experts, p, q].
         """
 
 

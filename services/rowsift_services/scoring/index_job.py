@@ -49,7 +49,7 @@ class IndexHandler(GradientJobHandler[IndexSpec]):
         rows = self._prefetcher.take(shard)
         advance = progress_counter(len(rows.windows), self.report_progress)
         sketches = sketch_index.sketch_rows(self._sketcher, self._load_gradients(), rows, advance)
-        part = sketch_index.make_part(rows, sketches)
+        part = sketch_index.make_part(rows, sketches, is_folded=self._sketcher.has_folded)
         return ShardOutput(part, rows.skipped, rows.omitted).write_record(self.scratch)
 
     def finish(self) -> str:

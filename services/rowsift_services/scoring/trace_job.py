@@ -97,9 +97,7 @@ class TraceHandler(GradientJobHandler[TraceSpec]):
         """Return a first score for every row of the pool, from the index or from the stored scores."""
         if self.spec.index:
             index = self.input_artifact(self.spec.index, "index")
-            sketcher = sketch_index.make_sketcher(index.spec["dimensions"])
-            (query,) = sketch_index.sketch_rows(sketcher, gradients, answer)
-            return sketch_index.search(map(index.path, index.files), len(self._pool), query)
+            return sketch_index.search(map(index.path, index.files), len(self._pool), gradients, answer)
         assert self.spec.scores
         scores_file = self.input_artifact(self.spec.scores, "scores").path(tables.SCORES)
         return Dataset(scores_file).numbers("score")

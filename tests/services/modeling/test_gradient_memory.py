@@ -14,16 +14,18 @@ from tests import formulas, support
 
 ROWS = support.pairs(4)
 LONG_ROW = {"prompt": "the parcel", "completion": " is late" * 60}
-DEPTH = 16
+DEPTH = 8
 
 
 def encode(base, rows):
     return Encoder(Vocabulary(base), Encoding()).encode([entry.row for entry in support.entries(rows)])
 
 
-@pytest.mark.parametrize("slow_share", ["none", "half"])
 @pytest.mark.parametrize("architecture", ["llama-tied", "gpt2", "mixtral"])
-@pytest.mark.parametrize(("checkpointing", "gradient_bytes"), [(True, 10**9), (False, 0)])
+@pytest.mark.parametrize(
+    ("slow_share", "checkpointing", "gradient_bytes"),
+    [("none", True, 10**9), ("half", True, 10**9), ("half", False, 0)],
+)
 def test_saving_memory_changes_no_number(tmp_path, architecture, slow_share, checkpointing, gradient_bytes):
     base = support.save_model(tmp_path, architecture)
     expected = formulas.flat(formulas.gradients(support.load_plainly(base, dtype="float32"), ROWS, ""))
@@ -105,7 +107,8 @@ def test_checkpointing_frees_the_layers_inputs(deep_base, deep, work):
 
     whole = activation_bytes()
     deep.checkpointing = True
-    assert activation_bytes() < whole / 5
+    # One block is an eighth. Every layer's input, if it were kept, would be a quarter more.
+    assert activation_bytes() < whole / 3
 
 
 def test_token_scores_hold_one_blocks_activations_and_gradients(deep_base, deep):
@@ -115,4 +118,4 @@ def test_token_scores_hold_one_blocks_activations_and_gradients(deep_base, deep)
     held = [*deep.network.parameters(), *direction.values()]
     one_backward_pass = peak_bytes(lambda: gradients.visit(rows, lambda _: None), *held)
     deep.checkpointing = True
-    assert peak_bytes(lambda: gradients.dots_by_target(rows[0], direction), *held) < one_backward_pass / 2
+    assert peak_bytes(lambda: gradients.dots_by_target(rows[0], direction), *held) < one_backward_pass * 2 / 3

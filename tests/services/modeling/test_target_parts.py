@@ -8,7 +8,7 @@ from rowsift_services.modeling.encoding.encoder import Encoded
 from rowsift_services.modeling.gradients.capture import Gradients
 from rowsift_services.modeling.model import LanguageModel
 from rowsift_services.modeling.settings import LoadSpec
-from tests import support
+from tests import quantized, support
 from tests.architectures import catalog
 
 IDS = np.random.default_rng(0).integers(5, 200, 19, dtype=np.int32)
@@ -74,6 +74,16 @@ def test_bfloat16_takes_one_pass_too(model):
     expected = parts_by_autograd(exact.network, direction)
     parts, notices = find_parts(LanguageModel.load(model, None, LoadSpec("bfloat16")), direction)
     np.testing.assert_allclose(parts, expected, atol=0.05 * np.abs(expected).max())
+    assert notices == []
+
+
+def test_quantised_weights_have_the_parts_of_the_rounded_model(model):
+    loaded = LanguageModel.load(model, None, LoadSpec("float32", quantization="nf4"))
+    rounded = support.load_plainly(model, dtype="float32")
+    quantized.round_weights(rounded)
+    direction = random_direction(rounded)
+    parts, notices = find_parts(loaded, direction)
+    np.testing.assert_allclose(parts, parts_by_autograd(rounded, direction), atol=1e-4)
     assert notices == []
 
 

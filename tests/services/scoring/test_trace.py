@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 
 from rowsift.errors import InputError
@@ -13,7 +14,10 @@ from rowsift_services.modeling.gradients.capture import Gradients
 from rowsift_services.modeling.gradients.sketches import Sketcher, cosines, quantise
 from rowsift_services.modeling.model import LanguageModel
 from rowsift_services.modeling.settings import Encoding, LoadSpec
+from rowsift_services.scoring import sketch_index
+from rowsift_services.scoring.rows import UsableRows
 from tests import formulas, support
+from tests.architectures import catalog
 
 QUESTION = {"prompt": "The parcel is", "completion": " late again"}
 MARKUP = {"prompt": "<script>\x1b[2J 包裹 is", "completion": " late again 雨</b>"}
@@ -43,6 +47,30 @@ def test_sketches_keep_cosines(tmp_path, architecture):
     expected = formulas.cosines(flat, flat[:1])[:, 0]
     assert expected[-1] > 0.1
     np.testing.assert_allclose(cosines(*quantise(sketches), sketches[0]), expected, atol=0.05)
+
+
+def test_large_experts_are_folded_and_an_index_from_before_that_is_still_searched(tmp_path):
+    base = catalog.save(tmp_path, "mixtral", hidden_size=272, intermediate_size=272, num_hidden_layers=1)
+    rows = [QUESTION, *GOOD[-6:], QUESTION | {"completion": " late"}]
+    flat = formulas.flat(formulas.gradients(support.load_plainly(base, dtype="float32"), rows, "experts"))
+    expected = formulas.cosines(flat, flat[:1])[:, 0]
+    assert expected[-1] > 0.1
+    loaded = LanguageModel.load(base, None, LoadSpec("float32"))
+    pool, answer = (
+        UsableRows(support.entries(some), Encoder(Vocabulary(base), Encoding()), cut=False) for some in (rows, rows[:1])
+    )
+
+    for folds_stacks in (True, False):
+        loaded.slow_parameters.clear()
+        sketcher = sketch_index.make_sketcher(7936, folds_stacks=folds_stacks)
+        sketches = sketch_index.sketch_rows(sketcher, Gradients.for_model(loaded, "experts"), pool)
+        assert sketcher.has_folded == folds_stacks
+        part = sketch_index.make_part(pool, sketches, is_folded=sketcher.has_folded)
+        safetensors.numpy.save_file(part, tmp_path / "part")
+        # The answer may be sketched where the experts take the slow path.
+        loaded.slow_parameters["experts"] = [name for name, _ in loaded.network.named_parameters() if "experts" in name]
+        found = sketch_index.search([tmp_path / "part"], len(rows), Gradients.for_model(loaded, "experts"), answer)
+        np.testing.assert_allclose(found, expected, atol=0.05)
 
 
 @pytest.mark.parametrize(("architecture", "precision"), [("llama-tied", "float64"), ("neox", "float32")])

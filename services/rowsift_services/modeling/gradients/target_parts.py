@@ -11,12 +11,14 @@ That is done for one block at a time, after which the graph is cut. So only one 
 at once.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from rowsift_services.modeling.gradients.hooks import suppress_rule_errors
 from rowsift_services.modeling.gradients.loss_gradient import LossGradient
@@ -41,18 +43,51 @@ def by_tangents(
     """
     tolerance = _BFLOAT16_TOLERANCE if model.network.dtype == torch.bfloat16 else _TOLERANCE
     with suppress_rule_errors(), ExitStack() as stack, torch.enable_grad():
-        # Fused attention has no second derivative.
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.enter_context(_without_checkpointing(model))
         tensors = stack.enter_context(unfrozen(parameters.values()))
         tangents = _Tangents(tensors, [direction[name] for name in parameters], tolerance)
         for block in transformer_blocks(model.unwrapped):
             stack.enter_context(block.register_forward_hook(tangents.cut_after_block))
-        start = forward()
+        with _TwiceDifferentiableAttention():
+            start = forward()
         parts = _sum_lines(tangents.of(start.output) * start.gradient) * start.row_scales
         # The meta device, on which memory is counted, has no values to check.
         if parts.is_meta or all(tangents.checks):
             return parts
     return None
+
+
+@contextmanager
+def _without_checkpointing(model: LanguageModel) -> Iterator[None]:
+    """Turn activation checkpointing off. Here it would save nothing, and only run each block again."""
+    was_on, model.checkpointing = model.checkpointing, False
+    try:
+        yield
+    finally:
+        model.checkpointing = was_on
+
+
+class _TwiceDifferentiableAttention(TorchFunctionMode):
+    """Gives fused attention, which has no second derivative, the derivatives of the unfused kernel.
+
+    The values stay those of the fused kernel. The two round differently, which in bfloat16 would change the row's
+    gradient by several per cent, and may send a token to another expert than the one with which the row was scored.
+    """
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Tensor],
+        _types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> Tensor:
+        call = partial(function, *args, **kwargs or {})
+        if function is not nn.functional.scaled_dot_product_attention:
+            return call()
+        fused = call().detach()
+        with sdpa_kernel(SDPBackend.MATH):
+            unfused = call()
+        return fused + (unfused - unfused.detach())
 
 
 class _Tangents:

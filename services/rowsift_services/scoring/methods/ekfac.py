@@ -92,6 +92,8 @@ def _sum_covariances(shard: Shard) -> Arrays:
             left_factor, right_factor = factors
             _tensors.accumulate(sums, f"left/{gradients.name}", left_factor.T @ left_factor)
             _tensors.accumulate(sums, f"right/{gradients.name}", right_factor.T @ right_factor)
+        elif len(gradients.shape) == 3 and min(gradients.shape) > 1:
+            shard.notice("ekfac takes the Fisher of the experts' weights to be diagonal, as it does that of norms.")
 
     shard.visit_gradients(add_covariances)
     return _tensors.with_row_count(sums, shard)
