@@ -44,66 +44,70 @@ gateway:
     # name that its certificate has, for the Jobs of `--print-job` to check.
     hosts: []
   resources:
-    requests: {cpu: 100m, memory: 64Mi}
+    requests: {cpu: 100m, memory: 64Mi, ephemeral-storage: 100Mi}
     limits: {memory: 256Mi}
 
 # A Deployment for each. With `runsIn: SERVICE`, a service is part of that one's process instead. Each also takes
-# nodeSelector, tolerations, affinity, priorityClassName and runtimeClassName.
+# nodeSelector, tolerations, affinity, priorityClassName and runtimeClassName. The memory suits models of 8B parameters.
+# A pod whose requests have no ephemeral-storage asks for the whole of cache.size.
 services:
   artifacts:
     replicas: 2
     gpus: 0
     resources:
-      requests: {cpu: "1", memory: 2Gi}
+      requests: {cpu: "1", memory: 2Gi, ephemeral-storage: 20Gi}
       limits: {memory: 4Gi}
   selection:
     replicas: 1
     gpus: 0
     resources:
-      requests: {cpu: "1", memory: 2Gi}
+      requests: {cpu: "1", memory: 2Gi, ephemeral-storage: 20Gi}
       limits: {memory: 8Gi}
   # It only starts and watches Jobs.
   training:
     replicas: 1
     gpus: 0
     resources:
-      requests: {cpu: 250m, memory: 1Gi}
+      requests: {cpu: 250m, memory: 1Gi, ephemeral-storage: 20Gi}
       limits: {memory: 2Gi}
   scoring:
     replicas: 1
     gpus: 1
     resources:
-      requests: {cpu: "4", memory: 16Gi}
-      limits: {memory: 48Gi}
+      requests: {cpu: "4", memory: 32Gi}
+      limits: {memory: 96Gi}
   evaluation:
     replicas: 1
     gpus: 1
     resources:
-      requests: {cpu: "4", memory: 16Gi}
-      limits: {memory: 48Gi}
+      requests: {cpu: "4", memory: 32Gi}
+      limits: {memory: 96Gi}
   # With a sidecar, the GPUs go to that.
   variantgen:
     replicas: 1
     gpus: 1
     resources:
-      requests: {cpu: "1", memory: 4Gi}
-      limits: {memory: 16Gi}
+      requests: {cpu: "1", memory: 4Gi, ephemeral-storage: 20Gi}
+      limits: {memory: 48Gi}
   variantqual:
     replicas: 1
     gpus: 1
     resources:
-      requests: {cpu: "2", memory: 8Gi}
-      limits: {memory: 16Gi}
+      requests: {cpu: "2", memory: 8Gi, ephemeral-storage: 20Gi}
+      limits: {memory: 48Gi}
 
 # The pods of Jobs: every training run, and every pass with --workers above 1. The figures are for one worker, and a
-# training pod has them once for each. It takes the same placement keys as a service.
+# training pod has them once for each, but for its disk. It takes the same placement keys as a service.
 workers:
   # When false, they are processes in the service's own pod.
   enabled: true
   gpus: 1
+  # The memory of a worker's GPU in GB, such as 80. With it, a job that cannot fit is refused before any pod starts, and
+  # can be given a precision that fits. Default: only the worker finds out.
+  gpuMemoryGB: 0
   resources:
-    requests: {cpu: "4", memory: 16Gi}
-    limits: {memory: 64Gi}
+    requests: {cpu: "4", memory: 32Gi}
+    limits: {memory: 96Gi}
   # A job fails when none of its workers has run for this long.
   pendingSeconds: 3600
 
@@ -117,24 +121,26 @@ runs:
   # How often a run that fails is started again. A mistake in its settings or inputs is never retried.
   retries: 6
   resources:
-    requests: {cpu: 250m, memory: 1Gi}
+    requests: {cpu: 250m, memory: 1Gi, ephemeral-storage: 10Gi}
     limits: {memory: 8Gi}
 
 vllm:
   # sidecar: always up, for generators on the base model below. onDemand: started in VariantGen's container for any
   # base model. none: transformers.
   mode: sidecar
-  model: HuggingFaceTB/SmolLM2-360M-Instruct
+  # The base model of `sage train`'s default preset. For `--preset paper`, give Qwen/Qwen3-0.6B.
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
   # A commit of that model. When it is set, a generator on any other commit is refused. Default: the latest.
   revision: ""
   args: [--max-model-len=4096, --max-lora-rank=64]
   resources:
-    requests: {cpu: "2", memory: 8Gi}
+    requests: {cpu: "2", memory: 8Gi, ephemeral-storage: 5Gi}
     limits: {memory: 24Gi}
 
 gpuResource: nvidia.com/gpu
 
-# Hub models, copies of stored files, and work in hand. By default each pod has its own, which starts empty.
+# Hub models, copies of stored files, and work in hand. By default each pod has its own, which starts empty
+# and lies on the node's disk.
 cache:
   # One ReadWriteMany claim for all pods, so that a model is downloaded once.
   shared: false

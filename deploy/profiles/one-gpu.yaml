@@ -4,7 +4,7 @@ services:
   scoring:
     resources:
       requests: {cpu: "8", memory: 48Gi}
-      limits: {memory: 48Gi}
+      limits: {memory: 96Gi}
   training: {runsIn: scoring}
   evaluation: {runsIn: scoring}
   variantgen: {runsIn: scoring}

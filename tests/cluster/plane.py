@@ -106,7 +106,8 @@ class ControlPlane:
         )
         self._spawn(f"kube-scheduler {common}")
         for name, gpus in (("plain", 0), ("gpu-a", GPUS_PER_NODE), ("gpu-b", GPUS_PER_NODE)):
-            room = {"cpu": "64", "memory": "512Gi", "pods": "110", "nvidia.com/gpu": str(gpus)}
+            room = {"cpu": "64", "memory": "512Gi", "ephemeral-storage": "4Ti", "pods": "110"}
+            room["nvidia.com/gpu"] = str(gpus)
             status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
             self.api("POST", "/api/v1/nodes", {"metadata": {"name": name}, "status": status})
         support.wait_until(lambda: self.request("GET", "/api/v1/namespaces/default/serviceaccounts/default").ok)

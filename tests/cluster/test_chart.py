@@ -3,11 +3,15 @@
 import base64
 import json
 import subprocess
+import sys
 
 import pytest
 import yaml
+from kubernetes.utils import parse_quantity
 
 from rowsift._shared.wire import SERVICES
+from rowsift.workflows import _sage
+from rowsift_services.runtime.workers import cluster
 from tests import support
 from tests.cluster.plane import CHART
 
@@ -127,6 +131,75 @@ def test_every_profile_is_accepted_with_its_workers(plane, flags, wanted_gpus, d
     strictly = ("--dry-run=server", "--warnings-as-errors", "--validate=strict")
     done = plane.run("kubectl", "create", *strictly, "-f", "-", input=yaml.safe_dump_all(things))
     assert len(done.stdout.splitlines()) == len(things)
+
+
+def pods_of(things):
+    """Return the spec of every pod that a release starts, by its component."""
+    templates = [thing["spec"]["template"] for thing in things if thing["kind"] == "Deployment"]
+    templates.append(json_variable(find(things, "Deployment", "scoring"), "ROWSIFT_WORKER_POD"))
+    templates.append(json_variable(find(things, "Deployment", "artifacts"), "ROWSIFT_RUN_JOB")["spec"]["template"])
+    return {component(template): template["spec"] for template in templates}
+
+
+def disk_requests(plane, *flags):
+    pods = pods_of(render(plane, *flags))
+    return {name: pod["containers"][0]["resources"]["requests"].get("ephemeral-storage") for name, pod in pods.items()}
+
+
+def test_every_pod_requests_disk_and_those_with_large_models_the_whole_cache(plane):
+    requested = disk_requests(
+        plane, "--set=cache.size=300Gi,services.evaluation.resources.limits.ephemeral-storage=1Ti"
+    )
+    # Kubernetes takes a limit that has no request for the request.
+    assert [name for name, size in requested.items() if not size] == ["evaluation"]
+    assert (requested["scoring"], requested["worker"]) == ("300Gi", "300Gi")
+    assert disk_requests(plane, "--set=cache.shared=true")["scoring"] == "5Gi"
+
+
+def test_a_training_pod_has_memory_for_each_process_and_one_cache(plane):
+    requests = pods_of(render(plane))["worker"]["containers"][0]["resources"]["requests"]
+    scaled = cluster._scale_resources(requests, 4, uses_device=True)
+    assert int(scaled["memory"]) == 4 * parse_quantity(requests["memory"])
+    assert int(scaled["ephemeral-storage"]) == parse_quantity("200Gi")
+
+
+def test_pods_that_score_can_hold_8b_weights_and_a_gradient_in_float32(plane):
+    pods = pods_of(render(plane))
+    for name in ("scoring", "worker"):
+        assert parse_quantity(pods[name]["containers"][0]["resources"]["limits"]["memory"]) > 2 * 4 * 9e9
+
+
+def test_services_that_start_gpu_pods_are_told_the_gpus_size(plane):
+    def sizes(*flags):
+        pods = pods_of(render(plane, *flags))
+        variables = [(name, variable) for name, pod in pods.items() for variable in pod["containers"][0].get("env", [])]
+        return {name: variable["value"] for name, variable in variables if variable["name"] == "ROWSIFT_WORKER_GPU_GB"}
+
+    assert sizes("--set=workers.gpuMemoryGB=80") == dict.fromkeys(("scoring", "evaluation", "training"), "80")
+    assert sizes() == sizes("--set=workers.gpuMemoryGB=80,workers.gpus=0") == {}
+
+
+def test_the_sidecar_serves_the_default_presets_base_with_the_operators_variables(plane):
+    (sidecar,) = pods_of(render(plane, "--set=envFrom[0].secretRef.name=proxy"))["variantgen"]["initContainers"]
+    assert sidecar["command"][:3] == ["vllm", "serve", _sage._PRESETS["cpu"].model]
+    assert sidecar["envFrom"] == [{"secretRef": {"name": "proxy"}}]
+
+
+def test_the_sidecars_probes_tell_starting_from_stuck_from_working(plane, hosted):
+    (sidecar,) = pods_of(render(plane))["variantgen"]["initContainers"]
+
+    def passes(probe):
+        _, *arguments, url = sidecar[probe]["exec"]["command"]
+        assert url == "http://127.0.0.1:8000/v1" and "--port=8000" in sidecar["command"]
+        return subprocess.run([sys.executable, *arguments, hosted.url], capture_output=True).returncode == 0
+
+    served = 200, {"data": [{"id": "base"}]}
+    hosted.answer = lambda _: (503, "Loading.")
+    assert not passes("startupProbe")
+    hosted.answer = lambda body: (500, "The engine is dead.") if "prompt" in body else served
+    assert passes("readinessProbe") and not passes("livenessProbe")
+    hosted.answer = lambda _: served
+    assert passes("livenessProbe")
 
 
 def run_job(plane, *flags):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from rowsift_services.variantgen import sidecar_probe
 from rowsift_services.variants import catalog
 from tests import questions, support
 from tests.cluster.release import Release
@@ -38,3 +39,5 @@ def test_the_sidecar_loads_an_adapter_from_the_cache(
         (pod,) = release.kubelet.running("variantgen")
         served = support.get(f"http://{pod.ip}:8000/v1/models").json()["data"]
         assert [served_model["id"] for served_model in served] == [base, built.spec["generator"]]
+        for check in ("ready", "alive"):
+            sidecar_probe.probe(check, f"http://{pod.ip}:8000/v1")

@@ -151,7 +151,9 @@ class AugmentRequest(_message.Message):
     salt: _builtins.str
     """Any text. It is hashed into the job's id, so a new value computes again instead of reusing a stored result."""
     validate_only: _builtins.bool
-    """Check the settings and the back end, and start nothing. The models are not needed yet."""
+    """Check the settings and the back end, and start nothing. The models are not needed yet. If `generator` is given, the
+    back end must be able to serve it, so a base model may stand in for an adapter that is still to be trained.
+    """
     @_builtins.property
     def spec(self) -> Global___AugmentSpec:
         """What to write."""

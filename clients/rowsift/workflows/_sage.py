@@ -199,9 +199,16 @@ class SageTrainer:
         for stage, settings in settings_by_stage.items():
             data = self._training_variants
             run.check_stage(settings, stage=stage, data=data, model=self._base_model, precision=options["precision"])
-        # No verifier is trained yet, so the base model stands in for it.
-        stand_in = self._as_verifier(self._base_model)
-        run.check_augment(benchmark=self._held_out_originals, backend=options["backend"], verifier=stand_in)
+        has_verifier = "verifier" in settings_by_stage or self._given_verifier is not None
+        trains_generator = "generator" in settings_by_stage or "grpo" in settings_by_stage
+        self._measures_generators = has_verifier and trains_generator and self._limit > 0
+        # Nothing is trained yet, so the base model stands in for both models.
+        run.check_augment(
+            benchmark=self._held_out_originals,
+            backend=options["backend"],
+            generator=self._base_model if self._measures_generators else None,
+            verifier=self._as_verifier(self._base_model),
+        )
 
     def resolved_options(self) -> dict[str, object]:
         """Return the options for a recipe, with the preset written out, since a later release may change it."""
@@ -239,7 +246,7 @@ class SageTrainer:
             generators[name] = self._train_stage("grpo", self._training_variants, start, folder, rewarded_by=verifier)
 
         generator_summaries = []
-        if verifier is not None and self._limit and len(generators) > 1:
+        if verifier is not None and self._measures_generators:
             generator_summaries = [self._measure_generator(name, model, verifier) for name, model in generators.items()]
         return {
             "format_version": 1,

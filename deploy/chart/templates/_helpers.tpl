@@ -94,6 +94,12 @@ volumes:
 {{- if index . 2 -}}
 {{- $_ := set $resources "limits" (set ($resources.limits | default dict) $.Values.gpuResource (index . 2 | toString)) -}}
 {{- end -}}
+{{- /* Kubernetes places a pod by its requests, and not by an emptyDir's size. A full disk then evicts it. */ -}}
+{{- $requests := $resources.requests | default dict -}}
+{{- if not (or (hasKey $requests "ephemeral-storage") (hasKey ($resources.limits | default dict) "ephemeral-storage")) -}}
+{{- $disk := or $.Values.cache.shared $.Values.cache.existingClaim | empty | ternary $.Values.cache.size "5Gi" -}}
+{{- $_ := set $resources "requests" (set $requests "ephemeral-storage" $disk) -}}
+{{- end -}}
 image: {{ include "rowsift.image" $ | quote }}
 imagePullPolicy: {{ $.Values.image.pullPolicy }}
 resources: {{ toJson $resources }}
@@ -149,6 +155,11 @@ volumeMounts:
 
 {{- define "rowsift.envFrom" -}}
 {{ prepend .Values.envFrom (dict "configMapRef" (dict "name" (printf "%s-settings" (include "rowsift.name" .)))) | toJson }}
+{{- end -}}
+
+{{/* A probe of the vLLM sidecar. It takes "ready" or "alive". */}}
+{{- define "rowsift.vllmProbe" -}}
+{command: [python, -P, -m, rowsift_services.variantgen.sidecar_probe, {{ . }}, "http://127.0.0.1:8000/v1"]}
 {{- end -}}
 
 {{/* A service fills in the arguments, and multiplies the resources for torchrun. */}}

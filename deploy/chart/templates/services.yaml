@@ -39,11 +39,17 @@ spec:
           command: [vllm, serve, {{ quote $.Values.vllm.model }}, --host=127.0.0.1, --port=8000, --enable-lora, --generation-config=vllm]
           args: {{ append $.Values.vllm.args (printf "--revision=%s" ($.Values.vllm.revision | default "main")) | toJson }}
           {{- include "rowsift.container" (list $ $.Values.vllm.resources $.Values.services.variantgen.gpus) | nindent 10 }}
+          envFrom: {{ toJson $.Values.envFrom }}
           env:
             - {name: VLLM_ALLOW_RUNTIME_LORA_UPDATING, value: "1"}
             - {name: VLLM_NO_USAGE_STATS, value: "1"}
             - {name: VLLM_HOST_IP, value: 127.0.0.1}
             {{- include "rowsift.modelEnv" (list $ $.Values.services.variantgen.gpus) | nindent 12 }}
+          {{- /* It has half an hour to download, load and compile its model. */}}
+          startupProbe: {exec: {{ include "rowsift.vllmProbe" "ready" }}, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 180}
+          readinessProbe: {exec: {{ include "rowsift.vllmProbe" "ready" }}, periodSeconds: 30, timeoutSeconds: 20, failureThreshold: 3}
+          {{- /* Its one token may have to wait behind a job's requests. */}}
+          livenessProbe: {exec: {{ include "rowsift.vllmProbe" "alive" }}, periodSeconds: 60, timeoutSeconds: 60, failureThreshold: 5}
       {{- end }}
       containers:
         - name: rowsift
@@ -75,6 +81,9 @@ spec:
             - {name: ROWSIFT_POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: ROWSIFT_POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
             - {name: ROWSIFT_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+            {{- if and $.Values.workers.gpus $.Values.workers.gpuMemoryGB }}
+            - {name: ROWSIFT_WORKER_GPU_GB, value: {{ include "rowsift.text" $.Values.workers.gpuMemoryGB }}}
+            {{- end }}
             {{- /* Here and not in a ConfigMap, so that during an upgrade a service starts workers of its own version. */}}
             - name: ROWSIFT_WORKER_POD
               value: {{ include "rowsift.workerPod" $ | fromYaml | toJson | quote }}

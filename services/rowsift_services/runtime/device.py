@@ -16,10 +16,6 @@ from rowsift_services.runtime.allocation import Allocation, DevicePool
 
 Model = TypeVar("Model")
 
-UNUSABLE_GPU_NOTICE = (
-    "The pod has a GPU that torch cannot use, so it computes on the processor. Check the image and the driver."
-)
-
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -151,12 +147,3 @@ def share_one_heap() -> None:
     """Stop glibc from keeping a heap of freed tensors for each job's thread. Call this before any thread starts."""
     if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
-
-
-def has_unusable_gpu() -> bool:
-    """Return whether the chart has given this process a GPU that torch cannot see."""
-    if os.environ.get("ROWSIFT_GPUS", "0") == "0":
-        return False
-    import torch
-
-    return not torch.cuda.is_available()

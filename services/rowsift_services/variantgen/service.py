@@ -31,7 +31,9 @@ class VariantGenService(variantgen_pb2_grpc.VariantGenServiceServicer):
         spec = rpc.parse(AugmentSpec, request.spec, self._store)
         spec.types = catalog.sort_types(spec.types)
         if request.validate_only:
-            backends.resolve(spec.backend)
+            backend = backends.resolve(spec.backend)
+            if spec.generator:
+                self._check_generator(spec.generator, backend)
             return pb.AugmentResponse()
         versions = _VERSIONS | catalog.versions(spec.types)
         if any(catalog.load(name).needs_model for name in spec.types):
@@ -62,10 +64,14 @@ class VariantGenService(variantgen_pb2_grpc.VariantGenServiceServicer):
             return {"outside": Endpoint(spec.backend).identity}
         if spec.generator is None:
             raise InputError("These types need a generator. Give one.")
-        generator = manifests.load(self._store, spec.generator)
-        ModelCard.read(generator, "generator")
-        backends.check_can_serve(spec.backend, generator)
+        self._check_generator(spec.generator, spec.backend)
         return {}
+
+    def _check_generator(self, model_id: str, backend: str) -> None:
+        """Refuse a model that was trained as a verifier, or whose base the back end does not serve."""
+        generator = manifests.load(self._store, model_id)
+        ModelCard.read(generator, "generator")
+        backends.check_can_serve(backend, generator)
 
 
 def _describe_type(name: str) -> pb.VariantType:

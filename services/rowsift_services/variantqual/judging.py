@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from rowsift_services.modeling.settings import LoadSpec
+from rowsift_services.runtime import gpu_health
 from rowsift_services.runtime.store import manifests, models
 from rowsift_services.runtime.store.store import Store
 from rowsift_services.variants import checks
@@ -33,6 +34,7 @@ def judge_by_model(store: Store, spec: VerifierSpec, candidates: Sequence[Candid
     with _lock:
         key = (spec.model, spec.precision, spec.quantization)
         if key not in _loaded:
+            gpu_health.require_usable()
             _loaded.clear()
             _loaded[key] = _load_verifier(store, spec)
         return _loaded[key].judge(candidates, explicit=spec.aggregation == "explicit")

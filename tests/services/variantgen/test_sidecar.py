@@ -62,6 +62,15 @@ def test_an_adapter_of_another_base_is_a_failed_precondition(sage, hosted, tmp_p
     assert refused.value.code() == grpc.StatusCode.FAILED_PRECONDITION
 
 
+def test_sage_train_learns_of_another_base_before_it_trains(instruction_model, hosted, tmp_path, monkeypatch):
+    hosted.answer = well_behaved
+    monkeypatch.setenv("ROWSIFT_VLLM_URL", hosted.url)
+    with rowsift.connect(store=tmp_path, progress=False) as client:
+        with pytest.raises(PreconditionError, match="vLLM serves team/base"):
+            client.sage_train(questions.variant_records(), model=instruction_model, options=questions.OPTIONS)
+        assert "train-variant-model" not in {job["kind"] for job in client.jobs()}
+
+
 @pytest.mark.parametrize(
     ("choice", "message"),
     [({"text": "Sure", "logprobs": 1}, "ignores structured outputs"), ({"text": "ready", "logprobs": 1}, "no effect")],

@@ -13,8 +13,7 @@ import grpc
 from rowsift.errors import InputError, NoRoomError, UnavailableError
 from rowsift.v1 import diagnostics_pb2 as pb
 from rowsift.v1 import diagnostics_pb2_grpc
-from rowsift_services.runtime import failures, settings
-from rowsift_services.runtime.device import UNUSABLE_GPU_NOTICE, has_unusable_gpu
+from rowsift_services.runtime import failures, gpu_health, settings
 from rowsift_services.runtime.logs import redacted
 from rowsift_services.runtime.store.store import Store
 from rowsift_services.runtime.workers import cluster
@@ -34,10 +33,9 @@ def check_device() -> str:
     """Say which GPUs or which processor the service computes on."""
     import torch
 
-    if has_unusable_gpu():
-        raise CheckWarning(UNUSABLE_GPU_NOTICE)
-    if count := torch.cuda.device_count():
-        return f"{count} x {torch.cuda.get_device_name(0)}, torch {torch.__version__}"
+    gpu_health.require_usable()
+    if torch.cuda.is_available():
+        return f"{torch.cuda.device_count()} x {torch.cuda.get_device_name(0)}, torch {torch.__version__}"
     return f"the processor ({_processor_name()}, {torch.get_num_threads()} threads), torch {torch.__version__}"
 
 

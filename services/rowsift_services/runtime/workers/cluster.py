@@ -133,8 +133,10 @@ def _scale_resources(amounts: dict[str, str], processes: int, *, uses_device: bo
     for name, amount in amounts.items():
         # As in nvidia.com/gpu.
         is_device = "/" in name
+        # The processes share one copy of the model's files, and divide each checkpoint between them.
+        copies = 1 if name == "ephemeral-storage" else processes
         if uses_device or not is_device:
-            scaled[name] = format(parse_quantity(amount) * processes, "f")
+            scaled[name] = format(parse_quantity(amount) * copies, "f")
     return scaled
 
 

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from rowsift._shared.places import default_store
 from rowsift.errors import CancelledError, PreconditionError, RowsiftError, _is_full_disk
-from rowsift_services.runtime import device, failures, logs, parent_watchdog, settings, sources
+from rowsift_services.runtime import device, failures, gpu_health, logs, parent_watchdog, settings, sources
 from rowsift_services.runtime.failures import Interrupted
 from rowsift_services.runtime.jobs.handler import JobHandler, Spec
 from rowsift_services.runtime.jobs.job import Job
@@ -32,9 +32,8 @@ def run_shard(handler: JobHandler[Spec], stage: int, shard: int, on_progress: Ca
     handler.on_progress = on_progress
     handler.report_progress(force=True)
     handler.stop_if_draining()
-    if handler.uses_device and device.has_unusable_gpu():
-        handler.job.add_notice(device.UNUSABLE_GPU_NOTICE)
     if handler.uses_device:
+        gpu_health.require_usable()
         device.switch_cache(handler.device_cache)
         device.limit_memory(handler.device_memory)
     compute = partial(handler.run_shard, stage, shard)
