@@ -1,8 +1,37 @@
 """Measures the most memory that a process and its descendants have held. It needs Linux."""
 
+import os
+import threading
+from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 import psutil
+
+_POLL_SECONDS = 0.1
+
+
+class LargestPeak:
+    """Within a `with` statement, follows the largest peak of any one descendant of this process, as they come and go."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+        self._is_done = threading.Event()
+        self._thread = threading.Thread(target=self._follow)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_done.set()
+        self._thread.join()
+
+    def _follow(self) -> None:
+        while not self._is_done.wait(_POLL_SECONDS):
+            for folder in _proc_folders(os.getpid())[1:]:
+                with suppress(OSError):
+                    self.bytes = max(self.bytes, _own_peak(folder))
 
 
 def reset_peaks(root_pid: int) -> None:
@@ -13,12 +42,12 @@ def reset_peaks(root_pid: int) -> None:
 
 def peak_bytes(root_pid: int) -> int:
     """Return the sum of each process's own peak."""
-    kibibytes = 0
-    for folder in _proc_folders(root_pid):
-        for line in (folder / "status").read_text().splitlines():
-            if line.startswith("VmHWM"):
-                kibibytes += int(line.split()[1])
-    return 1024 * kibibytes
+    return sum(map(_own_peak, _proc_folders(root_pid)))
+
+
+def _own_peak(folder: Path) -> int:
+    lines = (folder / "status").read_text().splitlines()
+    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
 
 
 def _proc_folders(root_pid: int) -> list[Path]:

@@ -134,7 +134,7 @@ class Planner:
         """Yield the plan for a job as it was asked for, and then plans that give up more and more of its defaults."""
         plan = self.plan(workload)
         yield plan
-        if workload.precision == "auto" and plan.precision == "float32" and workload.allows_rounded_weights:
+        if workload.precision == "auto" and plan.precision == "float32":
             notice = f"The model runs in bfloat16, because float32 would need {self._shortfall(plan)}."
             plan = replace(self.plan(replace(workload, precision="bfloat16")), notices=(notice,))
             yield plan
@@ -175,13 +175,13 @@ class Planner:
         if isinstance(workload, GradientScoring) and workload.block:
             sizes = _halvings(min(workload.block, workload.columns) // 2, 1)
             yield [(f"--block {size}", replace(workload, block=size)) for size in sizes]
-        if workload.precision == "float32" and workload.allows_rounded_weights:
+        if workload.precision == "float32":
             yield [("--precision bfloat16", replace(workload, precision="bfloat16"))]
         if isinstance(workload, Training) and workload.tuning == "full":
             yield [("--tuning lora", replace(workload, tuning="lora"))]
             counts = [count for count in _SUGGESTED_WORKERS if self._device.is_gpu and count > workload.processes]
             yield [(f"--workers {count}", replace(workload, processes=count)) for count in counts]
-        elif workload.allows_rounded_weights and not self._footprint(workload).largest_packed_count:
+        elif not self._footprint(workload).largest_packed_count:
             yield [("--quantization nf4", replace(workload, quantization="nf4"))]
         if isinstance(workload, GradientScoring) and not workload.has_default_parameters:
             selectors = [selector for selector, _ in self._fewer_parameters(workload)]

@@ -37,8 +37,6 @@ class Workload:
     quantization: str | None = None
     # The user's own `--batch-tokens`, which the planner then leaves alone.
     batch_tokens: int | None = None
-    # False for a job that works only with weights in float32.
-    allows_rounded_weights: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
