@@ -8,7 +8,6 @@ Each job runs on a new server with an empty store. Its peak is the kernel's coun
 import argparse
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import rowsift

@@ -7,8 +7,9 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from rowsift_services.modeling.memory.plans import CUDA_CONTEXT_BYTES, DeviceMemory
+from rowsift_services.modeling.memory.plans import DeviceMemory
 from rowsift_services.runtime import allocation, settings
+from rowsift_services.runtime.device import resident_bytes_before_model
 from rowsift_services.runtime.workers import cluster
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -27,15 +28,20 @@ def for_request(cap: int | None, *, in_workers: bool) -> DeviceMemory | None:
     return None
 
 
-def for_running_job(cap: int | None) -> DeviceMemory:
-    """Return the memory of this process's device, with what other processes hold of it."""
+def for_running_job(cap: int | None, processes: int) -> DeviceMemory:
+    """Return the memory of this process's device, with what is taken of it. So many `processes` run on this host."""
     device = _capped(_own_device(), cap)
-    if not device.is_gpu:
-        return device
-    import torch
+    if device.is_gpu:
+        import torch
 
-    free_bytes, _ = torch.cuda.mem_get_info()
-    within_reach = free_bytes + torch.cuda.memory_reserved() + CUDA_CONTEXT_BYTES
+        free_bytes, _ = torch.cuda.mem_get_info()
+        within_reach = free_bytes + torch.cuda.memory_reserved() + device.runtime_bytes
+    elif device.is_capped:
+        # The cap also covers whatever else the process holds, such as a long dataset's tokens.
+        within_reach = device.total_bytes + device.runtime_bytes - resident_bytes_before_model()
+    else:
+        # What is free would differ from run to run, and so might the rounding.
+        within_reach = device.total_bytes // processes
     return replace(device, taken_bytes=max(0, device.total_bytes - within_reach))
 
 

@@ -17,10 +17,11 @@ from rowsift.options import Precision
 from rowsift_services.data import tables
 from rowsift_services.data.tables import Dataset
 from rowsift_services.fitting import devices, quantization
-from rowsift_services.modeling.memory.plans import DeviceMemory, MemorySettings, WorkloadT
+from rowsift_services.modeling.memory.plans import DROPOUT_NOTICE, DeviceMemory, MemorySettings, WorkloadT
 from rowsift_services.modeling.memory.workloads import GradientScoring, Inference, Workload
 from rowsift_services.modeling.settings import Encoding
 from rowsift_services.runtime import sources
+from rowsift_services.runtime.device import limit_memory
 from rowsift_services.runtime.jobs.handler import JobHandler, Spec
 from rowsift_services.runtime.jobs.job import ExecutionSettings
 from rowsift_services.runtime.store import manifests, models
@@ -77,8 +78,9 @@ class JobMemory(Generic[WorkloadT]):
         from rowsift_services.modeling.memory.planner import Planner
 
         planner = Planner(*self.folders(), device)
-        plan = planner.resolve(self.measured_workload())
-        planner.refuse_if_hopeless(plan, self.job_name)
+        requested = self.measured_workload()
+        plan = planner.resolve(requested)
+        planner.refuse_if_hopeless(plan, self.job_name, requested)
         resolution = _resolution(plan.workload)._replace(notices=plan.notices, peak_bytes=plan.peak_bytes)
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -93,7 +95,8 @@ class JobMemory(Generic[WorkloadT]):
         from rowsift_services.modeling.memory.planner import Planner, fastest_settings
 
         handler.job.add_notice(*quantization.notices(self.model, self.workload.quantization))
-        device = devices.for_running_job(self._cap)
+        limit_memory(self._cap)
+        device = devices.for_running_job(self._cap, handler.workers * handler.concurrent_jobs)
         if not device.is_gpu and self._has_ample_room(device):
             # The rows are not measured, so if memory does run out, batches are halved whatever their length.
             return fastest_settings(replace(self._given_workload, longest_row=1), device)
@@ -105,6 +108,9 @@ class JobMemory(Generic[WorkloadT]):
                 f"{self.job_name} may run out of memory: it needs about {format_size(plan.peak_bytes)}, and "
                 f"{format_size(device.total_bytes - device.taken_bytes)} is free."
             )
+        has_smaller_batches = plan.settings.batch_tokens < fastest_settings(plan.workload, device).batch_tokens
+        if plan.settings.has_dropout and has_smaller_batches:
+            handler.job.add_notice(DROPOUT_NOTICE)
         return plan.settings
 
     def block(self) -> int:

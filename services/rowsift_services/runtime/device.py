@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import TypeVar, cast
 
 from rowsift_services.runtime import allocation
@@ -127,6 +128,14 @@ def limit_memory(cap: int | None) -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, threshold)
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * threshold)
         libc.malloc_trim(0)
+
+
+def resident_bytes_before_model() -> int:
+    """Return this process's resident memory, or 0 if the system does not say or a loaded model is part of it."""
+    statistics = Path("/proc/self/statm")
+    if _warm_models or not statistics.exists():
+        return 0
+    return int(statistics.read_text().split()[1]) * resource.getpagesize()
 
 
 def peak_bytes() -> int:

@@ -174,7 +174,9 @@ def reductions(settings):
 
 
 def test_retries_halve_batches_down_to_the_longest_row_before_anything_else():
-    start = MemorySettings(batch_tokens=1024, longest_row=300, has_gradients=True, gradient_bytes=4 * MIN_GRADIENT_BYTES)
+    start = MemorySettings(
+        batch_tokens=1024, longest_row=300, has_gradients=True, gradient_bytes=4 * MIN_GRADIENT_BYTES
+    )
     assert reductions(start) == [
         (512, False, False),
         (256, False, False),

@@ -72,7 +72,7 @@ def _run_blocks(network: PreTrainedModel, length: int, kind: PassKind) -> list[B
     with ExitStack() as stack:
         for block in blocks:
             stack.enter_context(_with_forward(block, partial(run, _signature(block), block.forward)))
-        with torch.no_grad(), _FusedAttentionMode(), counter:
+        with torch.no_grad(), _AsOnDevice(), counter:
             network(input_ids=torch.zeros(1, length, dtype=torch.long, device="meta"), use_cache=kind == "caching")
     return memories
 
@@ -150,8 +150,8 @@ class _LiveBytes(TorchDispatchMode):
         self.peak = max(self.peak, self.live)
 
 
-class _FusedAttentionMode(TorchFunctionMode):
-    """Makes attention take the memory of a fused kernel. The meta device has none, and would form every score."""
+class _AsOnDevice(TorchFunctionMode):
+    """Makes attention take the memory that it does on a real device, where it is fused and may need no mask."""
 
     def __torch_function__(
         self,
@@ -160,7 +160,11 @@ class _FusedAttentionMode(TorchFunctionMode):
         args: Sequence[Tensor] = (),
         kwargs: Mapping[str, Tensor] | None = None,
     ) -> object:
-        if getattr(function, "__name__", "") == "scaled_dot_product_attention":
+        name = getattr(function, "__name__", "")
+        if name == "all" and len(args) == 1 and not kwargs:
+            # transformers asks whether all the tokens are of one row, and builds a mask if they are not.
+            return torch.tensor(True)
+        if name == "scaled_dot_product_attention":
             query, key, value = args[:3]
             mask = (kwargs or {}).get("attn_mask")
             # A kernel takes a mask as numbers to add.

@@ -12,13 +12,11 @@ from functools import cached_property
 
 from rowsift_services.modeling.memory.activations import BlockMemory
 from rowsift_services.modeling.memory.footprint import Footprint, count_weights
-from rowsift_services.modeling.memory.plans import CUDA_CONTEXT_BYTES, DeviceMemory, MemorySettings
+from rowsift_services.modeling.memory.plans import DeviceMemory, MemorySettings
 from rowsift_services.modeling.memory.workloads import GradientScoring, Inference, Training, Workload
 
 Parts = dict[str, float]
 
-# The resident memory of a process that has imported torch, transformers and Rowsift, and has run a model.
-CPU_RUNTIME_BYTES = 600 * 10**6
 _FLOAT32 = 4
 # How many logits exist at a time where the head is run in chunks.
 _GPU_CHUNK_LOGITS = 1 << 27
@@ -42,9 +40,8 @@ class Estimate:
 
     def peak_parts(self) -> dict[str, int]:
         """Return the bytes of each part of the job's peak."""
-        runtime = CUDA_CONTEXT_BYTES if self.device.is_gpu else CPU_RUNTIME_BYTES
         largest = max(self._moments(), key=lambda parts: sum(parts.values()))
-        return {name: round(size) for name, size in {"runtime": runtime, **largest}.items() if size}
+        return {name: round(size) for name, size in {"runtime": self.device.runtime_bytes, **largest}.items() if size}
 
     def _moments(self) -> Iterator[Parts]:
         workload = self.workload
@@ -184,7 +181,8 @@ class Estimate:
         footprint = self.footprint
         trained_count, expert_count = footprint.adapter_count, 0.0
         if not trained_count:
-            trained_count, expert_count = footprint.new_lora(workload.lora_rank, workload.lora_modules)
+            shapes, expert_count = footprint.new_lora(workload.lora_rank, workload.lora_modules)
+            trained_count = count_weights(shapes)
         # peft adds its update to a copy of the experts' weights, which autograd keeps, and then gives a gradient.
         block_count = max(1, len(footprint.block_names))
         blocks_copied = 3 if self.settings.checkpointing else block_count + 2

@@ -19,7 +19,7 @@ from rowsift_services.modeling.loading import configs, weights
 from rowsift_services.modeling.loading.quantization import stored_bytes
 from rowsift_services.modeling.loading.quantized_weight import QuantizedWeight
 from rowsift_services.modeling.memory.activations import BlockMemory, PassKind, measure_blocks
-from rowsift_services.modeling.memory.workloads import Shapes
+from rowsift_services.modeling.memory.workloads import Shapes, Training
 from rowsift_services.modeling.settings import LoadSpec
 
 # The model is built in torch's default precision, since transformers changes that for every thread to build in another.
@@ -31,9 +31,9 @@ _LOGIT_SETTINGS = ("final_logit_softcapping", "logit_scale", "logits_scaling")
 
 
 class LoraSize(NamedTuple):
-    """How many weights an adapter has, and how many weights of routed experts it adapts."""
+    """The shapes of an adapter's parameters, and how many weights of routed experts it adapts."""
 
-    weight_count: int
+    shapes: Shapes
     adapted_expert_count: int
 
 
@@ -101,17 +101,25 @@ class Footprint:
     def new_lora(self, rank: int, modules: str) -> LoraSize:
         """Return the size of a new adapter, for values of `--lora-rank` and `--lora-modules`."""
         if modules not in self._lora_targets:
-            self._lora_targets[modules] = lora_targets.choose(
-                self._network, [name.strip() for name in modules.split(",")]
-            )
+            names = [name.strip() for name in modules.split(",")]
+            self._lora_targets[modules] = lora_targets.choose(self._network, names)
         targets = self._lora_targets[modules]
-        experts = [self._network.get_parameter(name) for name in targets.parameters]
-        sides = sum(sum(self._network.get_parameter(f"{name}.weight").shape) for name in targets.modules)
-        sides += sum(len(weight) * sum(weight.shape[1:]) for weight in experts)
-        return LoraSize(rank * sides, sum(weight.numel() for weight in experts))
+        experts = {name: self._network.get_parameter(name) for name in targets.parameters}
+        matrices = {name: self._network.get_parameter(f"{name}.weight") for name in targets.modules} | experts
+        shapes = {
+            f"{name}.{side}": (*weight.shape[:-2], rank, weight.shape[side])
+            for name, weight in matrices.items()
+            for side in (-2, -1)
+        }
+        return LoraSize(shapes, sum(weight.numel() for weight in experts.values()))
 
     def shapes(self, selector: str) -> Shapes:
-        """Return the shapes of the parameters that a value of `--parameters` chooses."""
+        """Return the shapes of the parameters that a value of `--parameters` chooses.
+
+        For a model with no adapter, "lora" stands for the one that a workflow's training would add by default.
+        """
+        if selector == "lora" and not self._adapter:
+            return self.new_lora(Training.lora_rank, Training.lora_modules).shapes
         if selector not in self._shapes:
             chosen = select_parameters(self._adapted_network, selector)
             self._shapes[selector] = {name: tuple(parameter.shape) for name, parameter in chosen.items()}

@@ -153,7 +153,7 @@ class Planner:
     def _fewer_parameters(self, workload: GradientScoring) -> Iterator[tuple[str, str]]:
         """Yield ever smaller values of `--parameters`, each with a description. Their blocks are evenly spaced."""
         footprint = self._footprint(workload)
-        if self._adapter or not footprint.block_names:
+        if workload.parameters == "lora" or self._adapter or not footprint.block_names:
             return
         count_now = count_weights(footprint.shapes(workload.parameters))
         containers, _, numbers = zip(*(name.rpartition(".") for name in footprint.block_names), strict=True)

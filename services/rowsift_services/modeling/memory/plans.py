@@ -10,6 +10,8 @@ WorkloadT = TypeVar("WorkloadT", bound=Workload, covariant=True)
 
 # What CUDA itself takes of a GPU, beside the tensors.
 CUDA_CONTEXT_BYTES = 8 * 10**8
+# The resident memory of a process that has imported torch, transformers and Rowsift, and has run a model.
+_CPU_RUNTIME_BYTES = 600 * 10**6
 DROPOUT_NOTICE = "Smaller batches draw other masks for dropout, so the result differs as it would with another seed."
 MIN_BATCH_TOKENS = 64
 MIN_GRADIENT_BYTES = 1 << 26
@@ -28,8 +30,13 @@ class DeviceMemory:
     is_gpu: bool
     # Whether the size is a limit that the user set, and not that of the hardware.
     is_capped: bool = False
-    # How much of the total other processes hold now. It changes batches, and never a job's result.
+    # How much of the total something else holds now. It changes batches, and never a job's result.
     taken_bytes: int = 0
+
+    @property
+    def runtime_bytes(self) -> int:
+        """What a process takes of this memory before it holds any tensor."""
+        return CUDA_CONTEXT_BYTES if self.is_gpu else _CPU_RUNTIME_BYTES
 
     @property
     def spare_share(self) -> float:
