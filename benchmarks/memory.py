@@ -12,7 +12,7 @@ _POLL_SECONDS = 0.1
 
 
 class LargestPeak:
-    """Within a `with` statement, follows the largest peak of any one descendant of this process, as they come and go."""
+    """Within a `with` statement, follows the largest peak of any one descendant of this process."""
 
     def __init__(self) -> None:
         self.bytes = 0

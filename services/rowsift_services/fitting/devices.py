@@ -28,7 +28,7 @@ def for_request(cap: int | None, *, in_workers: bool) -> DeviceMemory | None:
     return None
 
 
-def for_running_job(cap: int | None, processes: int) -> DeviceMemory:
+def for_running_job(cap: int | None, processes: int = 1) -> DeviceMemory:
     """Return the memory of this process's device, with what is taken of it. So many `processes` run on this host."""
     device = _capped(_own_device(), cap)
     if device.is_gpu:
