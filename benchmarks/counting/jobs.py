@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest import mock
 
 from benchmarks.counting.counter import counting
 from benchmarks.model_jobs import JOBS, PlannedJob
 from rowsift_services.modeling.memory.planner import Planner
 from rowsift_services.modeling.memory.plans import CUDA_CONTEXT_BYTES, DeviceMemory, Plan
 from rowsift_services.modeling.memory.workloads import Workload
+from rowsift_services.scoring.methods import _whitening
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ def count_job(folder: Path, job_name: str, gpu_bytes: int, quantization: str | N
     workload, run = JOBS[job_name]
     planner = Planner(folder, None, DeviceMemory(gpu_bytes, is_gpu=True))
     plan = planner.resolve(replace(workload, quantization=quantization))
-    with counting() as counter:
+    # Made-up covariances cannot be whitened. That is done on the host, and only its result's shape matters here.
+    with counting() as counter, mock.patch.object(_whitening, "whitening_matrix", lambda covariance, *_: covariance):
         run(PlannedJob(folder, plan, device="meta"))
     return CountedJob(plan, counter.peak_bytes + CUDA_CONTEXT_BYTES, counter.peak_place)

@@ -6,6 +6,7 @@ which are computed on the CPU alongside. Whatever depends on a weight is made up
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -43,6 +44,9 @@ class Values:
         elif operator.overloadpacket is aten.all:
             # Code asks whether all of a result is finite, and whether any of it is wrong.
             self.remember(outputs, [torch.tensor(True)])
+        elif is_small and all(output.dtype == torch.bool for output in outputs):
+            # A comparison is made as if on zeros, which are finite and within any tolerance.
+            self.remember(outputs, tree_leaves(self.run_on_cpu(operator, args, kwargs, random=False)))
         else:
             for output in outputs:
                 self._known.pop(output.untyped_storage(), None)
@@ -51,9 +55,9 @@ class Values:
         """Return whether every meta tensor among some arguments has its true values."""
         return all(tensor.untyped_storage() in self._known for tensor in meta_tensors(arguments))
 
-    def run_on_cpu(self, operator: Callable, args: tuple, kwargs: dict) -> object:
+    def run_on_cpu(self, operator: Callable, args: tuple, kwargs: dict, *, random: bool = True) -> object:
         """Run an operator with the values of its meta tensors in their place."""
-        args, kwargs = tree_map_only(Tensor, self.of, (args, kwargs))
+        args, kwargs = tree_map_only(Tensor, partial(self.of, random=random), (args, kwargs))
         if "device" in kwargs:
             kwargs["device"] = "cpu"
         return operator(*args, **kwargs)
@@ -69,7 +73,7 @@ class Values:
             if own.data_ptr() != value.data_ptr():
                 own.copy_(value)
 
-    def of(self, tensor: Tensor) -> Tensor:
+    def of(self, tensor: Tensor, *, random: bool = True) -> Tensor:
         """Return a tensor's values on the CPU: the true ones if they are known, and otherwise made-up ones."""
         if not tensor.is_meta:
             return tensor
@@ -78,7 +82,7 @@ class Values:
             view = torch.empty(0, dtype=tensor.dtype)
             return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
         # A single number is a loss or an error, which may be 0. Features must vary, or they could not be whitened.
-        if tensor.is_floating_point() and 1 < tensor.numel() <= _MAX_RANDOM_ENTRIES:
+        if random and tensor.is_floating_point() and tensor.ndim and tensor.numel() <= _MAX_RANDOM_ENTRIES:
             return torch.rand(tensor.shape, generator=self._random, dtype=tensor.dtype)
         return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
 
