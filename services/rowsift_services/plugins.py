@@ -93,7 +93,10 @@ class RowGradients(Protocol):
         """Return both `dots` and `squared_norms`, for less than they cost apart."""
 
     def add_to(self, totals: "Tensor", weights: "Tensor") -> None:
-        """Add weighted sums of the gradients to `totals`, [sums, *shape], in place. `weights` is [sums, rows]."""
+        """Add weighted sums of the gradients to `totals`, [sums, *shape], in place.
+
+        `weights` is [sums, rows]. If it is on the CPU, its zeros cost nothing.
+        """
 
     def formed(self) -> Iterator[tuple[list[int], "Tensor"]]:
         """Yield the gradients themselves, a few rows at a time: their indices in the shard, and [rows, *shape]."""

@@ -122,9 +122,7 @@ class LanguageModel:
 
     def gradient_batches(self, rows: Sequence[RowInputs]) -> Iterator[Batch]:
         """Yield batches in which every row has tokens of its own, and so a gradient of its own."""
-        # Rows' gradients are worked on one length at a time. On a GPU, padding costs less than all those launches.
-        should_pack = self.device.type != "cuda" and self._can_pack(rows)
-        if should_pack:
+        if self._can_pack(rows):
             return packing.packed_batches(rows, self.batch_tokens, self.device)
         return self.padded_batches(rows)
 

@@ -18,7 +18,19 @@ from rowsift_services.modeling.neighbours import rope_switch
 
 # A model that mixes tokens anywhere but in attention, or that counts them, would go wrong in silence. So only these
 # are packed, and each of them has a test.
-ARCHITECTURES = ("gpt2", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3")
+ARCHITECTURES = (
+    "gpt2",
+    "gpt_neox",
+    "llama",
+    "mistral",
+    "mixtral",
+    "olmo2",
+    "olmoe",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "smollm3",
+)
 _IMPLEMENTATION_NAME = "rowsift_packed"
 
 

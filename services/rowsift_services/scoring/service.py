@@ -17,7 +17,7 @@ from rowsift_services.modeling.settings import ENCODER_VERSION
 from rowsift_services.plugins import Method
 from rowsift_services.runtime.jobs.specs import canonical_spec
 from rowsift_services.runtime.server import diagnosis, rpc
-from rowsift_services.runtime.store import manifests
+from rowsift_services.runtime.store import manifests, models
 from rowsift_services.runtime.workers.runner import Runner
 from rowsift_services.scoring import registry
 from rowsift_services.scoring.base_job import GradientSpec
@@ -32,6 +32,8 @@ AnyPrecision = TypeVar("AnyPrecision", bound=str)
 _TOKEN_VERSIONS = {"encoder": ENCODER_VERSION, "windows": "1"}
 # A stored index is searched with a new sketch, so a change to sketches must keep the old way for old indexes.
 _TRACE_VERSIONS = {"sketch": "1"} | _TOKEN_VERSIONS
+# Raise this with any change to which of the experts' and routers' gradients count, or to how they are projected.
+_EXPERT_VERSIONS = {"experts": "1"}
 # What `rowsift doctor` checks for this service.
 CHECKS = {"device": diagnosis.check_device, "workers": diagnosis.check_workers}
 
@@ -53,6 +55,8 @@ class ScoringService(scoring_pb2_grpc.ScoringServiceServicer):
         spec = self._resolve_score_spec(requested, method)
         if checks.starts_nothing(request):
             return pb.ScoreResponse(plan=self._check_score_memory(spec, method, request))
+        if method.needs_gradients and spec.model:
+            versions |= self._expert_versions(spec.model)
         notices = self._fit_score_in_memory(spec, method, request)
         return pb.ScoreResponse(job=rpc.start_job(self._runner, ScoreHandler, spec, versions, request, notices))
 
@@ -60,10 +64,11 @@ class ScoringService(scoring_pb2_grpc.ScoringServiceServicer):
         """Start indexing a pool, or only look for a finished index of it."""
         spec = rpc.parse(IndexSpec, request.spec, self._store)
         notices = self._fill_in_defaults(spec, request)
+        versions = _TRACE_VERSIONS | self._expert_versions(spec.model)
         if request.only_if_stored:
-            job = self._runner.find_finished(IndexHandler, spec, _TRACE_VERSIONS)
+            job = self._runner.find_finished(IndexHandler, spec, versions)
             return pb.IndexResponse(job=rpc.job_message(self._runner, job) if job else None)
-        return pb.IndexResponse(job=rpc.start_job(self._runner, IndexHandler, spec, _TRACE_VERSIONS, request, notices))
+        return pb.IndexResponse(job=rpc.start_job(self._runner, IndexHandler, spec, versions, request, notices))
 
     def Trace(self, request: pb.TraceRequest, context: object) -> pb.TraceResponse:
         """Start tracing an answer, or only check that the request would do."""
@@ -74,7 +79,8 @@ class ScoringService(scoring_pb2_grpc.ScoringServiceServicer):
             return pb.TraceResponse(plan=plan)
         notices = self._fill_in_defaults(spec, request)
         self._check_shortlist_source(spec)
-        return pb.TraceResponse(job=rpc.start_job(self._runner, TraceHandler, spec, _TRACE_VERSIONS, request, notices))
+        versions = _TRACE_VERSIONS | self._expert_versions(spec.model)
+        return pb.TraceResponse(job=rpc.start_job(self._runner, TraceHandler, spec, versions, request, notices))
 
     def ListMethods(self, request: pb.ListMethodsRequest, context: object) -> pb.ListMethodsResponse:
         return pb.ListMethodsResponse(methods=[_method_message(name) for name in registry.names()])
@@ -149,6 +155,10 @@ class ScoringService(scoring_pb2_grpc.ScoringServiceServicer):
         is_default = not spec.parameters
         spec.parameters = spec.parameters or _default_parameters(manifests.load(self._store, spec.model, "model"))
         return trace_memory(self._store, spec, rpc.execution_settings(request), has_default_parameters=is_default)
+
+    def _expert_versions(self, model_id: str) -> dict[str, str]:
+        """Return the versions that a job on a model's gradients has only if the model has experts."""
+        return _EXPERT_VERSIONS if models.has_experts(manifests.load(self._store, model_id, "model")) else {}
 
     def _check_shortlist_source(self, spec: TraceSpec) -> None:
         """Refuse a trace whose index or scores were made from something else than it asks about."""

@@ -76,6 +76,7 @@ def assert_close(found, expected, tolerance=1e-5):
 @pytest.mark.parametrize("case", CASES)
 def test_every_result_equals_that_of_the_formed_gradients(case, entries_at_once, monkeypatch):
     monkeypatch.setattr(factors, "_FORMED_ENTRIES", entries_at_once)
+    monkeypatch.setattr(factors, "_MAX_FORMED_ENTRIES", entries_at_once // 32)
     monkeypatch.setattr(experts, "_ENTRIES_AT_ONCE", entries_at_once)
     torch.manual_seed(0)
     gradients, expected = CASES[case]()

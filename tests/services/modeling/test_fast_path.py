@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, MambaConfig
 
 from rowsift_services.modeling.encoding.encoder import Encoded
 from rowsift_services.modeling.gradients import products
@@ -15,7 +15,8 @@ from rowsift_services.modeling.gradients.batch_layout import NoRuleError
 from rowsift_services.modeling.gradients.capture import Gradients
 from rowsift_services.modeling.gradients.selection import select_parameters
 from rowsift_services.modeling.model import LanguageModel
-from tests import support
+from rowsift_services.modeling.settings import LoadSpec
+from tests import quantized, support
 from tests.architectures import catalog
 
 # Between them, these use every rule.
@@ -41,10 +42,10 @@ def by_autograd(network, names, rows):
     return dict(zip(names, map(torch.stack, zip(*by_row, strict=True)), strict=True))
 
 
-def check(network, selector="all", rows=None, *, checkpointing=False, slow=()):
+def check(network, selector="all", rows=None, *, checkpointing=False, slow=(), plain=None):
     rows = rows or make_rows()
     network.eval().requires_grad_(False)
-    expected = by_autograd(network, list(select_parameters(network, selector)), rows)
+    expected = by_autograd(plain or network, list(select_parameters(network, selector)), rows)
     model = LanguageModel(network)
     model.checkpointing = checkpointing
     classes = [type(parameter) for parameter in network.parameters()]
@@ -79,6 +80,12 @@ def test_gemma_4_s_experts_and_their_scales_are_exact_and_fast():
     config = catalog.config("gemma4", **experts).get_text_config()
     torch.manual_seed(0)
     assert any("per_expert_scale" in name for name in check(AutoModelForCausalLM.from_config(config)))
+
+
+def test_mamba_1_s_layer_that_is_never_called_is_exact_and_fast():
+    torch.manual_seed(0)
+    config = MambaConfig(vocab_size=900, hidden_size=32, num_hidden_layers=1, state_size=4)
+    check(AutoModelForCausalLM.from_config(config))
 
 
 @pytest.mark.parametrize("architecture", ["qwen2", "qwen3-moe"])
@@ -116,6 +123,12 @@ def test_an_adapter_on_experts_and_routers_is_exact_and_fast(architecture, selec
     config = LoraConfig(r=3, target_modules=["q_proj"], target_parameters=targets, init_lora_weights=False)
     chosen = check(get_peft_model(catalog.network(architecture), config), selector, checkpointing=checkpointing)
     assert any("experts.lora_B" in name for name in chosen)
+
+
+def test_experts_in_four_bits_are_exact_and_fast(tmp_path):
+    base = catalog.save(tmp_path, "qwen3-moe")
+    network = LanguageModel.load(base, None, LoadSpec("float32", quantization="nf4")).network
+    check(network, "all-linear", plain=quantized.round_weights(catalog.load_plainly("qwen3-moe", base)))
 
 
 def test_parameters_that_no_text_reaches_have_zero_gradients_and_cause_no_slow_pass():

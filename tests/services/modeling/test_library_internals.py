@@ -39,3 +39,22 @@ def test_a_model_s_layers_call_the_attention_function_that_is_set():
 def test_a_model_names_its_blocks():
     network = support.network("llama-tied")
     assert library_internals.transformer_blocks(network) == list(network.model.layers)
+
+
+def test_a_subclass_is_not_shown_operations_while_subclasses_are_off():
+    class Refusing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_):
+            raise AssertionError
+
+    values = torch.ones(2).as_subclass(Refusing)
+    with library_internals.without_tensor_subclasses():
+        assert values.sum() == 2
+
+
+def test_experts_are_kept_to_grouped_products_for_a_while():
+    experts = support.network("mixtral").model.layers[0].mlp.experts
+    experts.config._experts_implementation = "auto"
+    with library_internals.grouped_experts(experts):
+        assert experts.config._experts_implementation == "grouped_mm"
+    assert experts.config._experts_implementation == "auto"

@@ -13,8 +13,10 @@ from rowsift_services.modeling.gradients.capture import Gradients
 from rowsift_services.modeling.model import LanguageModel
 from rowsift_services.modeling.settings import LoadSpec
 from tests import support
+from tests.architectures import catalog
 
 NAMES = {"gpt_neox": "neox", "llama": "llama-tied"}
+WITH_EXPERTS = ("mixtral", "olmoe", "qwen3_moe")
 
 
 def encoded(ids, targets):
@@ -32,8 +34,12 @@ def questions(seed=0):
 
 
 def frozen(tmp_path, architecture, **changes):
-    base = support.save_model(tmp_path, NAMES.get(architecture, architecture), **changes)
-    return LanguageModel.load(base, None, LoadSpec("float64")), support.load_plainly(base)
+    if architecture in WITH_EXPERTS:
+        # Experts have no float64 kernel.
+        base, precision = catalog.save(tmp_path, architecture.replace("_", "-")), "float32"
+    else:
+        base, precision = support.save_model(tmp_path, NAMES.get(architecture, architecture), **changes), "float64"
+    return LanguageModel.load(base, None, LoadSpec(precision)), support.load_plainly(base, dtype=precision)
 
 
 def alone(plain, row):
@@ -51,7 +57,7 @@ def test_every_packed_architecture_gives_each_row_its_own_probabilities_and_grad
     (model, plain), rows = frozen(tmp_path, architecture), questions()
     assert next(model.gradient_batches([batching.target_inputs([row]) for row in rows])).packing
     each = (torch.autograd.grad(-alone(plain, row).mean(), list(plain.parameters())) for row in rows)
-    flat = torch.stack([torch.cat([part.flatten() for part in parts]) for parts in each])
+    flat = torch.stack([torch.cat([part.flatten() for part in parts]) for parts in each]).double()
     gradients = Gradients.for_model(model, "all")
     assert gradients.slow_parameters == []
     for model.batch_tokens in (8, 100, 4096):

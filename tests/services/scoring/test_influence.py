@@ -47,6 +47,18 @@ def test_ekfac_inverts_the_explicit_fisher(client, tmp_path, architecture, param
 
 
 @pytest.mark.parametrize("method", ["datainf", "ekfac"])
+def test_influence_covers_experts(client, tmp_path, method):
+    base = support.save_model(tmp_path, "mixtral", intermediate_size=4)
+    pattern = r"1\.(mlp\.experts\.down_proj|self_attn\.v_proj)"
+    settings = {"parameters": pattern, "aggregate": "matrix", "precision": "float32"}
+    found = client.score(POOL, REFERENCES, method=method, model=base, **settings)
+    network = support.load_plainly(base, dtype="float32")
+    gradients = both(network, pattern)
+    wanted = formulas.datainf(*gradients) if method == "datainf" else formulas.ekfac(network, POOL, *gradients)
+    np.testing.assert_allclose(matrix(found), wanted, rtol=0, atol=1e-4 * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize("method", ["datainf", "ekfac"])
 def test_every_kind_of_parameter_gives_the_same_scores_in_any_batches(client, model, method):
     alone, batched = (
         matrix(

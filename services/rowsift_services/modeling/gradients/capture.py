@@ -1,6 +1,7 @@
 """Exact sums, dot products and norms of per-row gradients, from one batched backward pass over frozen weights."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Generic
 
@@ -108,11 +109,9 @@ class Gradients(Generic[RowT]):
             totals[name] = parameter.new_zeros(len(row_weights), *parameter.shape, dtype=dtype)
 
         def add(gradients: FactoredGradients, norms: Tensor | float = 1) -> None:
-            own_weights = row_weights[:, gradients.rows]
-            scaled_weights = to_device(own_weights, device) / norms
-            # Where each reference has a sum of its own, most sums take nothing from a batch.
-            for line in np.flatnonzero(own_weights.any(1)).tolist():
-                gradients.add_to(totals[gradients.name][line : line + 1], scaled_weights[line : line + 1])
+            # The weights stay on the host, where `add_to` can see which rows each sum takes nothing from.
+            scaled = replace(gradients, scales=gradients.scales / norms)
+            scaled.add_to(totals[gradients.name], torch.from_numpy(row_weights[:, gradients.rows]))
 
         if not unit:
             self.visit(rows, add, advance)

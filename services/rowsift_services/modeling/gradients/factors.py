@@ -35,12 +35,17 @@ from rowsift_services.modeling.gradients.experts import Routed
 from rowsift_services.modeling.gradients.token_layout import Rows, TokenLayout
 from rowsift_services.modeling.precision import upcast
 
-# Writing and reading back one entry of a gradient takes about as long as this many multiply-adds. The second figure is
-# for a GPU's 16-bit products, and follows from an H100's rated speeds.
+# Writing and reading back one entry of a gradient takes about as long as this many multiply-adds.
 _MEMORY_COST = 64
+# The same in a GPU's 16-bit multiply-adds, by an H100's rated speeds, and what reading an entry of a direction and a
+# multiply-add in float32 cost in those.
 _TENSOR_CORE_MEMORY_COST = 2048
-# How many entries of rows' gradients are formed at once.
+_TENSOR_CORE_READING_COST = 512
+_TENSOR_CORE_FLOAT32_COST = 16
+# How many entries of rows' gradients are formed at once, unless one row has more.
 _FORMED_ENTRIES = 1 << 23
+# Where only dot products and norms are wanted, a larger gradient than this is formed a few of its lines at a time.
+_MAX_FORMED_ENTRIES = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -73,31 +78,38 @@ class Outer:
         return self.layout.map_blocks(sum_pairs, self.left, self.right)
 
     @property
-    def memory_cost(self) -> int:
-        """How many multiply-adds of these factors take as long as writing and reading back one entry of a gradient."""
-        has_tensor_cores = products.is_launch_bound(self.left.device) and self.left.element_size() == 2
-        return _TENSOR_CORE_MEMORY_COST if has_tensor_cores else _MEMORY_COST
+    def is_on_tensor_cores(self) -> bool:
+        """Whether these are 16-bit factors on a GPU, whose products are far quicker than its memory."""
+        return products.is_launch_bound(self.left.device) and self.left.element_size() == 2
 
     def norms_are_cheaper_formed(self) -> bool:
         """Return whether forming each G costs less than its tokens' pairs do, as with long rows or thin layers."""
         m, n = self.left.shape[1], self.right.shape[1]
         cost_of_pairs = sum(count**2 for count in self.layout.counts) * (m + n)
-        cost_of_forming = self.memory_cost * m * n * len(self.layout.counts)
+        memory_cost = _TENSOR_CORE_MEMORY_COST if self.is_on_tensor_cores else _MEMORY_COST
+        cost_of_forming = memory_cost * m * n * len(self.layout.counts)
         return cost_of_pairs > cost_of_forming
 
-    def dots_and_squares_by_forming(self, direction: Tensor) -> tuple[Tensor, Tensor]:
-        """Return what `dot` and `squared_norms` do, by forming each gradient once."""
-        dots = []
-        squares = []
+    def dots_and_squares_by_forming(self, direction: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return what `dot` and `squared_norms` do, by forming each gradient once. With no direction, dots are 0."""
+        m, n = self.left.shape[1], self.right.shape[1]
         # A few rows at a time, so that the gradients take no more memory than the factors do.
-        rows_at_once = max(1, (self.left.numel() + self.right.numel()) // direction.numel())
+        rows_at_once = max(1, min(self.left.numel() + self.right.numel(), _MAX_FORMED_ENTRIES) // (m * n))
+        lines_at_once = max(1, _MAX_FORMED_ENTRIES // n)
+        parts = []
         for rows in self.layout.blocks:
             left_block, right_block = self.layout.gather(self.left, rows), self.layout.gather(self.right, rows)
             for left, right in zip(left_block.split(rows_at_once), right_block.split(rows_at_once), strict=True):
-                formed = products.form(left, right)
-                dots.append(products.matrix_dots(formed, direction))
-                squares.append(products.matrix_dots(formed, formed))
-        return self.layout.join(dots), self.layout.join(squares)
+                sums = left.new_zeros(len(left), 2, dtype=torch.float64)
+                for start in range(0, m, lines_at_once):
+                    lines = slice(start, start + lines_at_once)
+                    formed = upcast(products.form(left[:, :, lines], right))
+                    if direction is not None:
+                        sums[:, 0].add_(products.matrix_dots(formed, direction[lines]))
+                    sums[:, 1].add_(products.matrix_dots(formed, formed))
+                parts.append(sums)
+        dots, squares = self.layout.join(parts).unbind(1)
+        return dots, squares
 
     def add_to(self, total: Tensor, row_weights: Tensor, rows: Rows | None = None) -> None:
         """Add the gradients, weighted by `row_weights` [rows], to a `total` of the parameter's shape.
@@ -167,6 +179,8 @@ class Dense:
     values: Tensor
 
     def dot(self, direction: Tensor) -> Tensor:
+        if self.values.ndim == 1:
+            return self.values.double() * direction
         return products.vecdot(self.values, direction).double().reshape(len(self.values), -1).sum(1)
 
     def squared_norms(self) -> Tensor:
@@ -223,7 +237,7 @@ class FactoredGradients:
         """Return [rows]."""
         outer = self._sole_outer
         if outer and outer.norms_are_cheaper_formed():
-            squares = torch.cat([products.matrix_dots(formed, formed) for formed in self._form_unscaled()])
+            _, squares = outer.dots_and_squares_by_forming(None)
         else:
             # |A + B|^2 = |A|^2 + |B|^2 + 2 <A, B>, for a parameter that is used more than once.
             squares = torch.stack([use.squared_norms().double() for use in self.uses]).sum(0)
@@ -305,6 +319,10 @@ class FactoredGradients:
         tokens = len(outer.left)
         cost_from_factors = direction_count * tokens
         cost_of_forming = tokens + len(self.rows) * (direction_count + _MEMORY_COST)
+        if outer.is_on_tensor_cores:
+            # Forming is done in float32, and the directions are read again for each few rows.
+            readings = direction_count * len(self._row_slices()) * _TENSOR_CORE_READING_COST
+            cost_of_forming = tokens * _TENSOR_CORE_FLOAT32_COST + len(self.rows) * _TENSOR_CORE_MEMORY_COST + readings
         return cost_from_factors > cost_of_forming
 
     def _row_slices(self) -> list[slice]:

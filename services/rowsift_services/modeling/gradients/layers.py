@@ -37,11 +37,13 @@ def find_layers(network: nn.Module, parameters: Mapping[str, nn.Parameter]) -> L
     """Return where some parameters are used. It is a guess until the probe has checked it."""
     names = {id(parameter): name for name, parameter in parameters.items()}
     tracked: dict[int, nn.Parameter] = {}
-    for module in network.modules():
+    for module_name, module in network.named_modules():
         # peft's `target_parameters` adds an adapter to a weight itself, and never calls the adapter's layers.
         is_adapted_weight = hasattr(module, "parameter_name")
         own = {id(parameter): parameter for parameter in module.parameters(recurse=is_adapted_weight)}
-        if not _is_plain(module) and any(key in names for key in own):
+        # Nor does Mamba 1 call this layer, but takes its weight and its bias.
+        is_plain = _is_plain(module) and not module_name.endswith("dt_proj")
+        if not is_plain and any(key in names for key in own):
             tracked |= {key: parameter for key, parameter in own.items() if is_adapted_weight or key in names}
 
     plain = {}

@@ -9,7 +9,7 @@ in the backward pass. The recipe's function must not keep any activation itself,
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -120,6 +120,14 @@ def _broadcast(use: Use, slope: Callable[..., Tensor] | None = None, *held: Tens
     return Recipe(make_factor, held)
 
 
+def _matrix_product(use: Use, first: Tensor, second: Tensor) -> Recipe:
+    """Give the rule for `inputs @ weight`, or for `weight @ inputs` with inputs that are [lines, width, tokens]."""
+    if use.operand is second or second.ndim != 3:
+        return transposed_linear(use, first, second)
+    make_factor, held = _outer(replace(use, output=use.output.mT), second.mT, transposed=False)
+    return Recipe(lambda gradient, inputs: make_factor(gradient.mT, inputs), held)
+
+
 def _add(use: Use, _first: Tensor, _second: Tensor) -> Recipe:
     return _broadcast(use)
 
@@ -225,7 +233,7 @@ def _batched_product(use: Use, inputs: Tensor, weights: Tensor) -> Recipe:
 # By the name of torch's function or method.
 RULES: dict[str, Callable[..., Recipe]] = {
     "linear": linear,
-    "matmul": transposed_linear,
+    "matmul": _matrix_product,
     "embedding": embedding,
     "add": _add,
     "add_": _add,

@@ -6,6 +6,7 @@ computes something else, a weight that is also used outside its layer, or expert
 Each parameter is compared as soon as autograd has its gradient, so the probe never holds the model's whole gradient.
 """
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -35,6 +36,8 @@ _ROW_LENGTHS = (14, 7, 13)
 _PROMPT_TOKENS = 4
 # The middle row's loss is left out, and so are its factors. A rule that gives a token to the wrong row then fails.
 _ROW_WEIGHTS = (1.0, 0.0, 1.0)
+# In the name of a parameter that belongs to one expert alone.
+_NUMBERED_EXPERT = re.compile(r"experts?[._]\d")
 
 
 def find_slow_parameters(model: LanguageModel, parameters: Mapping[str, nn.Parameter]) -> list[str]:
@@ -69,7 +72,7 @@ def find_slow_parameters(model: LanguageModel, parameters: Mapping[str, nn.Param
         hooks.run(forward, tensors)
     # A parameter with no gradient is one that text never reaches, such as a vision tower's, unless it belongs to an
     # expert that these few tokens happened to miss.
-    return [name for name in parameters if not is_fast.get(name, "expert" not in name)]
+    return [name for name in parameters if not is_fast.get(name, not _NUMBERED_EXPERT.search(name))]
 
 
 def _sample_rows(vocabulary_size: int) -> list[Encoded]:

@@ -1,6 +1,8 @@
 """Turns a model artifact into folders that transformers and peft can open."""
 
+import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +20,8 @@ Folders = tuple[Path, Path | None]
 # No pickles and no code.
 _HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
 _HUB_IGNORED = ["*/*", "consolidated*"]
+# The names that configs give to the number of a layer's experts.
+_EXPERT_COUNT = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts")
 
 
 def check_hub_id(repo: object, revision: object, noun: str) -> None:
@@ -115,6 +119,23 @@ def _is_wanted(file_name: str, *, with_weights: bool) -> bool:
 def view_name(model_name: str, *, with_weights: bool) -> str:
     """Return the name of one of the two safe folders that a model may have."""
     return model_name if with_weights else f"{model_name}-settings"
+
+
+def has_experts(model: StoredArtifact) -> bool:
+    """Return whether a model is a mixture of experts. This reads only its config, and needs no transformers."""
+    base = base_reference(model)
+    if "hub" in base:
+        path = settings_file(base["hub"]["repo"], base["hub"]["commit"])
+    else:
+        path = manifests.load(model.store, base["artifact"]).path("config.json")
+    return _counts_experts(json.loads(path.read_bytes()))
+
+
+def _counts_experts(config: Mapping[str, object]) -> bool:
+    """Return whether a config, or a part of it such as its text model's, gives a number of experts."""
+    if any(count for key, count in config.items() if _EXPERT_COUNT.fullmatch(str(key))):
+        return True
+    return any(_counts_experts(part) for part in config.values() if isinstance(part, dict))
 
 
 def base_reference(model: StoredArtifact) -> AdapterBase:

@@ -18,7 +18,7 @@ from rowsift_services.scoring.methods._common import generator_for
 if TYPE_CHECKING:
     from torch import Tensor
 
-_LAYERS_READ = 6
+LAYERS_READ = 6
 
 
 def spaced_layers(layer_count: int) -> list[int]:
@@ -27,7 +27,7 @@ def spaced_layers(layer_count: int) -> list[int]:
     Layer 0 is left out. It is the embeddings, which say only which words there are.
     """
     last = layer_count - 1
-    return sorted({math.ceil(last * step / _LAYERS_READ) for step in range(1, _LAYERS_READ + 1)})
+    return sorted({math.ceil(last * step / LAYERS_READ) for step in range(1, LAYERS_READ + 1)})
 
 
 @lru_cache(maxsize=4096)

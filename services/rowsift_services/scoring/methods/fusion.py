@@ -12,13 +12,13 @@ reads the rows' features from the model, and `_fusion_math` does the arithmetic.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rowsift_services.plugins import Arrays, InputError, Method, Pass, RowGradients, Shard
+from rowsift_services.plugins import Arrays, InputError, Method, Pass, RowGradients, Shapes, Shard
 from rowsift_services.scoring.methods import _fusion_math, _tensors, _whitening
 from rowsift_services.scoring.methods._common import (
     REFERENCES_PASS,
@@ -72,6 +72,13 @@ class Fusion(Method):
             Pass(SCORING_PASS, self._score),
         ]
 
+    def held_bytes(self, shapes: Shapes, columns: int) -> int:
+        """Return the bytes of the projections, and of the features of the rows that are read at once."""
+        matrices = [shape for shape in shapes.values() if _holds_matrices(shape)]
+        projections = sum(shape[-2] + shape[-1] for shape in matrices) * self.side
+        features = len(matrices) * self.side**2 + _whitening.LAYERS_READ * _MAX_STATE_WIDTH
+        return 4 * (projections + _MAX_ROWS_AT_ONCE * features)
+
     def draw_expert_signs(self, parameter: str, shape: Sequence[int]) -> NDArray[np.int8]:
         """Return the random signs with which a layer's experts' squares, [experts, side, side], are added into one.
 
@@ -112,11 +119,20 @@ class Fusion(Method):
         unscored = np.flatnonzero(~is_sampled).tolist()
         for start in range(0, len(unscored), _MAX_ROWS_AT_ONCE):
             indices = unscored[start : start + _MAX_ROWS_AT_ONCE]
-            scores[indices] = _fusion_math.score(self._read_features(shard.only(*indices)), fitted)
+            scores[indices] = _fusion_math.score(self._read_together(shard.only(*indices)), fitted)
         return scores
 
     def _read_features(self, shard: Shard) -> Arrays:
         """Return the rows' projected gradients, projected hidden states and tokens, laid out for `_fusion_math`."""
+        indices = range(len(shard.positions))
+        if len(indices) > _MAX_ROWS_AT_ONCE:
+            starts = indices[::_MAX_ROWS_AT_ONCE]
+            parts = (shard.only(*indices[start : start + _MAX_ROWS_AT_ONCE]) for start in starts)
+            return reduce(_concatenate, map(self._read_features, parts))
+        return self._read_together(shard)
+
+    def _read_together(self, shard: Shard) -> Arrays:
+        """Return the features of so few rows that they fit on the device together."""
         from rowsift_services.modeling.devices import to_device
 
         if not any(_holds_matrices(parameter.shape) for parameter in shard.parameters.values()):
