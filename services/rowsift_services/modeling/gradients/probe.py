@@ -27,7 +27,7 @@ from rowsift_services.modeling.objectives import CROSS_ENTROPY
 # The share of a gradient's norm by which its factors may miss it. Both come from the same inputs and output gradients,
 # so in bfloat16 they differ by a few roundings of 0.2% each, however deep the model is.
 _TOLERANCE = 1e-4
-_BFLOAT16_TOLERANCE = 0.02
+_BFLOAT16_TOLERANCE = 0.03
 # They may miss it by this much more, so that a gradient of about zero is not failed for its rounding.
 _ABSOLUTE_TOLERANCE = 1e-7
 

@@ -12,6 +12,7 @@ All parameters add into the same sketch, so those with the largest gradients get
 A large stack of experts' matrices is *folded*: after the first step, its experts are added up, each with random signs.
 """
 
+import math
 import zlib
 from collections.abc import Sequence
 from functools import reduce
@@ -63,7 +64,7 @@ class Sketcher:
 
     def _shrink(self, use: Factor, parameter: FactoredGradients) -> Tensor:
         """Return one use's gradients, [rows, ...], with both sides shortened if the parameter is a matrix."""
-        if self._folds_stacks and len(parameter.shape) == 3 and parameter.shape[1:].numel() > _MAX_SIDE**2:
+        if self._folds_stacks and len(parameter.shape) == 3 and math.prod(parameter.shape[1:]) > _MAX_SIDE**2:
             return self._fold(use, parameter)
         if len(parameter.shape) != 2 or isinstance(use, Routed):
             return use.form(_ALL_ROWS, parameter.shape).float()

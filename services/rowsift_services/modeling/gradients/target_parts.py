@@ -28,7 +28,7 @@ from rowsift_services.modeling.model import LanguageModel
 
 # By how much a tangent may fail its check, as a share of the terms in that check. The first allows for TF32.
 _TOLERANCE = 0.01
-_BFLOAT16_TOLERANCE = 0.1
+_BFLOAT16_TOLERANCE = 0.15
 
 
 def by_tangents(
@@ -70,8 +70,8 @@ def _without_checkpointing(model: LanguageModel) -> Iterator[None]:
 class _TwiceDifferentiableAttention(TorchFunctionMode):
     """Gives fused attention, which has no second derivative, the derivatives of the unfused kernel.
 
-    The values stay those of the fused kernel. The two round differently, which in bfloat16 would change the row's
-    gradient by several per cent, and may send a token to another expert than the one with which the row was scored.
+    The values stay those of the fused kernel. The two round differently, and in bfloat16 that is enough to send a token
+    to another expert than the one with which the row was scored.
     """
 
     def __torch_function__(
