@@ -5,13 +5,15 @@ import signal
 import sys
 import threading
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 from rowsift._run.run import Run
 from rowsift._shared import terminal
-from rowsift.errors import InputError, NoRoomError
+from rowsift.errors import InputError, NoRoomError, PreconditionError
 from rowsift.v1 import common_pb2, jobs_pb2
+from rowsift.v1.memory_pb2 import MemoryPlan
 from rowsift.workflows._experiment import Arm, ArmSetup, Experiment
 
 # A wait that should end at once fails the test after this long, and does not hang it.
@@ -118,6 +120,12 @@ def test_arms_that_do_not_fit_on_a_share_train_in_turn_on_all_workers(monkeypatc
     for workers in (1, 2):
         with pytest.raises(NoRoomError):
             train_with_room_on(3, workers, monkeypatch)
+
+
+@pytest.mark.parametrize("on_a_share", [PreconditionError("It does not fit."), MemoryPlan(precision="bfloat16")])
+def test_arms_train_in_turn_if_a_share_would_be_refused_or_get_another_precision(monkeypatch, on_a_share):
+    monkeypatch.setattr(ArmSetup, "check_training", Mock(side_effect=[on_a_share] * 3))
+    assert train_with_room_on(1, 2, monkeypatch) == {"a": 2, "b": 2, "c": 2}
 
 
 def test_a_terminal_shows_a_bar_for_each_job_and_gets_its_cursor_back(monkeypatch):

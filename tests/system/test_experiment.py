@@ -106,6 +106,11 @@ def test_a_dry_run_of_clean_plans_the_arms_and_benchmarks_of_the_real_run(client
         "evaluate on ordinary rows": (len(ordinary["arms"]), ordinary["items"]),
     }
     assert estimate["more_draws"] is None
+    # `random` runs no model. Training is planned for the pool's real rows, and not for the usual 2,048 tokens.
+    training, *evaluations = estimate["memory"]
+    assert [step["step"] for step in estimate["memory"]] == ["Training", "Evaluation", "Evaluation"]
+    assert training["row_tokens"] == max(len(support.pair_tokens(row)[0]) for row in POOL)
+    assert all(step["fits"] for step in (training, *evaluations))
 
 
 def test_a_dry_run_trains_each_candidate_once_and_shares_the_workers(client, model, monkeypatch):

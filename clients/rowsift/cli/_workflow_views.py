@@ -129,13 +129,13 @@ def _format_dry_run(estimate: "DryRunSummary") -> str:
     ]
     totals = (
         f"About {duration(estimate['seconds'])} in all, and {estimate['peak_bytes'] / 1e9:.1f} GB of memory at the "
-        "samples' peak. Steps that are already stored would take no time."
+        "peak. Steps that are already stored would take no time."
     )
     if more := estimate["more_draws"]:
         totals += f" If the verdict is open, up to {more['draws']} more random draws add {duration(more['seconds'])}."
     return join_paragraphs(
         f"{estimate['method']} would {action} of {estimate['pool']['usable']:,} usable rows.",
         format_table(("step", "runs", "rows", "time", "timed on"), *rows),
-        format_planned_steps(estimate["memory"]),
         totals,
+        format_planned_steps(estimate["memory"]),
     )

@@ -303,6 +303,8 @@ class RegressorScorer(DirectScorer):
                 f"probe_rows gives {len(rows)} rows, and a regressor needs {_FEWEST_PROBES}. Raise it, or score a pool "
                 f"this small with {_PROBE_METHOD}."
             )
+        if run.device_memory:
+            run.notice("The regressor's training has no memory plan, so on a CPU it may use more than --device-memory.")
         probes = run.score("Probing", self._probe_options, **self._probe_fields(rows, references))
         regressor = run.train_regressor(
             data=rows,

@@ -41,7 +41,8 @@ class VariantGenService(variantgen_pb2_grpc.VariantGenServiceServicer):
         else:
             # Models that are not used must not change the job's id.
             spec.generator = spec.verifier = spec.backend = spec.quantization = None
-        return pb.AugmentResponse(job=rpc.start_job(self._runner, AugmentHandler, spec, versions, request))
+        notices = _describe_memory_limit(spec.backend) if request.execution.device_memory else []
+        return pb.AugmentResponse(job=rpc.start_job(self._runner, AugmentHandler, spec, versions, request, notices))
 
     def ListTypes(self, request: pb.ListTypesRequest, context: object) -> pb.ListTypesResponse:
         return pb.ListTypesResponse(types=[_describe_type(name) for name in catalog.sort_types(catalog.names())])
@@ -72,6 +73,17 @@ class VariantGenService(variantgen_pb2_grpc.VariantGenServiceServicer):
         generator = manifests.load(self._store, model_id)
         ModelCard.read(generator, "generator")
         backends.check_can_serve(backend, generator)
+
+
+def _describe_memory_limit(backend: str | None) -> list[str]:
+    """Return a notice of what --device-memory does not cover, unless no model runs."""
+    if backend is None:
+        return []
+    if backend == "transformers":
+        return ["--device-memory is for the generator. The verifier is a service of its own, and needs memory besides."]
+    if backend == "vllm":
+        return ["vLLM sizes its own memory, so --device-memory is ignored. --backend transformers keeps to it."]
+    return ["The generator is hosted, and the verifier is a service of its own, so --device-memory is ignored."]
 
 
 def _describe_type(name: str) -> pb.VariantType:

@@ -29,7 +29,9 @@ def judge(store: Store, spec: VerifierSpec, candidates: Sequence[Candidate]) -> 
     return [Verdict(0.0, fault=fault) if fault else next(model_verdicts) for fault in faults]
 
 
-def judge_by_model(store: Store, spec: VerifierSpec, candidates: Sequence[Candidate]) -> list[Verdict]:
+def judge_by_model(
+    store: Store, spec: VerifierSpec, candidates: Sequence[Candidate], batch_tokens: int | None = None
+) -> list[Verdict]:
     """Return the model's own verdicts, with no structural check. The model is loaded unless it is in memory."""
     with _lock:
         key = (spec.model, spec.precision, spec.quantization)
@@ -37,7 +39,7 @@ def judge_by_model(store: Store, spec: VerifierSpec, candidates: Sequence[Candid
             gpu_health.require_usable()
             _loaded.clear()
             _loaded[key] = _load_verifier(store, spec)
-        return _loaded[key].judge(candidates, explicit=spec.aggregation == "explicit")
+        return _loaded[key].judge(candidates, explicit=spec.aggregation == "explicit", batch_tokens=batch_tokens)
 
 
 def describe_training_gaps(store: Store, spec: VerifierSpec, candidates: Sequence[Candidate]) -> list[str]:
@@ -48,15 +50,24 @@ def describe_training_gaps(store: Store, spec: VerifierSpec, candidates: Sequenc
     return card.describe_gaps("verifier", types, originals)
 
 
+def precision_of(store: Store, spec: VerifierSpec) -> str:
+    """Return the precision that a verifier runs in."""
+    from rowsift_services.modeling.precision import native_precision
+
+    if spec.precision != "auto":
+        return spec.precision
+    base, _ = models.local_folders(manifests.load(store, spec.model, "model"))
+    return native_precision(base)
+
+
 def _load_verifier(store: Store, spec: VerifierSpec) -> "Verifier":
     from rowsift_services.modeling.encoding.encoder import Vocabulary
     from rowsift_services.modeling.model import LanguageModel
-    from rowsift_services.modeling.precision import native_precision
     from rowsift_services.variantqual.verifier import Verifier
 
     artifact = manifests.load(store, spec.model, "model")
     card = ModelCard.read(artifact, "verifier")
     base, adapter = models.local_folders(artifact)
-    precision = native_precision(base) if spec.precision == "auto" else spec.precision
+    precision = precision_of(store, spec)
     model = LanguageModel.load_merged(base, adapter, LoadSpec(precision, quantization=spec.quantization))
     return Verifier(model, Vocabulary(base, adapter), card)

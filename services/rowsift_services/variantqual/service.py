@@ -12,7 +12,7 @@ from rowsift_services.runtime.server import diagnosis, rpc
 from rowsift_services.runtime.workers.runner import Runner
 from rowsift_services.variantqual import judging
 from rowsift_services.variantqual.make_examples_job import MakeExamplesHandler
-from rowsift_services.variantqual.verify_job import VerifyHandler
+from rowsift_services.variantqual.verify_job import VerifyHandler, VerifySpec
 from rowsift_services.variants import catalog, verdicts
 from rowsift_services.variants.verdicts import MAX_CANDIDATES, Candidate, VerifierSpec
 
@@ -38,8 +38,12 @@ class VariantQualService(variantqual_pb2_grpc.VariantQualServiceServicer):
         )
 
     def VerifyDataset(self, request: pb.VerifyDatasetRequest, context: object) -> pb.VerifyDatasetResponse:
+        """Give the verifier a precision in which it fits, and start the job."""
+        spec = rpc.parse(VerifySpec, request.spec, self._store)
+        resolution = spec.memory(self._store, rpc.execution_settings(request)).resolve()
+        spec.verifier.precision = resolution.precision
         versions = verdicts.VERSIONS | catalog.versions()
-        job = rpc.start_job_from_request(self._runner, VerifyHandler, versions, request)
+        job = rpc.start_job(self._runner, VerifyHandler, spec, versions, request, resolution.notices)
         return pb.VerifyDatasetResponse(job=job)
 
     def MakeExamples(self, request: pb.MakeExamplesRequest, context: object) -> pb.MakeExamplesResponse:

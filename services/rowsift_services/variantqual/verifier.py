@@ -32,6 +32,7 @@ class Verifier:
 
     def __init__(self, model: LanguageModel, vocabulary: Vocabulary, card: prompts.ModelCard) -> None:
         self._model = model
+        self._usual_batch_tokens = model.batch_tokens
         self._card = card
         self._tokenizer = vocabulary.tokenizer
         self._window = vocabulary.context or math.inf
@@ -39,11 +40,14 @@ class Verifier:
         # A model with no usable chat template is refused now, and not at its first candidate.
         prompts.Prompt("a", "b").messages(self._tokenizer)
 
-    def judge(self, candidates: Sequence[Candidate], *, explicit: bool) -> list[Verdict]:
+    def judge(
+        self, candidates: Sequence[Candidate], *, explicit: bool, batch_tokens: int | None = None
+    ) -> list[Verdict]:
         """Return the model's verdicts, with no structural check.
 
         With `explicit`, a candidate's probability is that of its least likely criterion, and otherwise that of "valid".
         """
+        self._model.batch_tokens = batch_tokens or self._usual_batch_tokens
         queries_by_candidate = [self._make_queries(candidate, explicit) for candidate in candidates]
         rows = [query.row for queries in queries_by_candidate if self._fits_window(queries) for query in queries]
         answers = iter(self._yes_probabilities(rows))

@@ -11,8 +11,13 @@ from pydantic import Field
 from rowsift_services.data import tables
 from rowsift_services.data.dataset_job import DatasetJobHandler
 from rowsift_services.fitting import quantization
+from rowsift_services.fitting.job_memory import JobMemory
+from rowsift_services.modeling.memory.workloads import Inference
 from rowsift_services.runtime.jobs.handler import Spec, Stage
+from rowsift_services.runtime.jobs.job import ExecutionSettings
+from rowsift_services.runtime.store import manifests
 from rowsift_services.runtime.store.ids import DatasetId
+from rowsift_services.runtime.store.store import Store
 from rowsift_services.variantqual import judging, verdict_table
 from rowsift_services.variantqual.verdict_table import JudgedVariant
 from rowsift_services.variants import checks, records
@@ -22,6 +27,8 @@ from rowsift_services.variants.verdicts import Candidate, Verdict, VerifierSpec
 _VERDICTS_FILE = "verdicts.parquet"
 # Between two of these, other callers can use the verifier, and a cancelled job stops.
 _CANDIDATES_PER_CALL = 64
+# What the planner allows for a prompt with an original and its variant.
+_PROMPT_TOKENS = 1024
 
 
 class VerifySpec(Spec):
@@ -31,6 +38,15 @@ class VerifySpec(Spec):
     verifier: VerifierSpec
     threshold: float = Field(default=0.5, ge=0, le=1)
     limit: int | None = Field(default=None, ge=1)
+
+    def memory(self, store: Store, execution: ExecutionSettings) -> JobMemory[Inference]:
+        """Describe the job to the memory planner."""
+        verifier = self.verifier
+        workload = Inference(
+            longest_row=_PROMPT_TOKENS, precision=verifier.precision, quantization=verifier.quantization
+        )
+        model = manifests.load(store, verifier.model, "model")
+        return JobMemory(job_name="The verifier", model=model, workload=workload, execution=execution)
 
 
 class VerifyHandler(DatasetJobHandler[VerifySpec]):
@@ -55,7 +71,8 @@ class VerifyHandler(DatasetJobHandler[VerifySpec]):
         to_ask = [variant for variant in variants if "valid" in variant.labels or not verdicts[variant.position].fault]
         for start in range(0, len(to_ask), _CANDIDATES_PER_CALL):
             batch = to_ask[start : start + _CANDIDATES_PER_CALL]
-            model_verdicts = judging.judge_by_model(self.store, self.spec.verifier, _as_candidates(batch))
+            candidates = _as_candidates(batch)
+            model_verdicts = judging.judge_by_model(self.store, self.spec.verifier, candidates, self._batch_tokens)
             for variant, verdict in zip(batch, model_verdicts, strict=True):
                 verdicts[variant.position] = replace(verdict, fault=verdicts[variant.position].fault)
             self.report_progress((start + len(batch)) / len(to_ask))
@@ -86,6 +103,14 @@ class VerifyHandler(DatasetJobHandler[VerifySpec]):
             *tables.describe_skipped(places, no_verdict, "rows", "have no verdict"),
             *tables.describe_skipped(places, no_original, "rows", "are not checked against their type"),
         )
+
+    @cached_property
+    def _batch_tokens(self) -> int | None:
+        """The size of the batches that fit in the user's limit, if there is one."""
+        if self.device_memory is None:
+            return None
+        precision = judging.precision_of(self.store, self.spec.verifier)
+        return self.spec.memory(self.store, self.execution).settings(self, precision).batch_tokens
 
     @cached_property
     def _dataset(self) -> tables.Dataset:

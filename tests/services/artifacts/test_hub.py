@@ -40,6 +40,15 @@ def test_a_hub_model_equals_its_folder_on_the_hubs_test_split(hub, model):
     assert client.eval("team/rows", "team/tiny").records() == client.eval("team/rows::test", model).records()
 
 
+def test_a_hub_model_is_read_for_planning_without_its_weights(hub, tmp_path_factory):
+    repos, client = hub
+    repos["team/planned"] = repos["team/tiny"] | {"model.safetensors": b"not to be fetched"}
+    assert client._start_run().without_weights().read_model("team/planned").summary["config_only"]
+    (cached,) = tmp_path_factory.getbasetemp().glob("hub[0-9]*/cache/hub/models--team--planned/snapshots/*")
+    assert {"config.json", "tokenizer.json"} <= {path.name for path in cached.iterdir()}
+    assert not (cached / "model.safetensors").exists()
+
+
 def test_what_the_hub_lacks_is_named(hub):
     _, client = hub
     with pytest.raises(NotFoundError, match="no file or folder 'team/nothing'"):
