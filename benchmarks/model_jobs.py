@@ -36,6 +36,7 @@ class PlannedJob:
     plan: Plan[Workload]
     # None is the GPU if there is one.
     device: str | None = None
+    on_loaded: Callable[[], None] = lambda: None
 
     @property
     def encoder(self) -> Encoder:
@@ -57,12 +58,14 @@ class PlannedJob:
     def load_model(self) -> LanguageModel:
         model = LanguageModel.load(self.folder, None, self.load_spec)
         self.plan.settings.apply_to(model)
+        self.on_loaded()
         return model
 
     def make_trainer(self, network: Network, rows: Sequence[Encoded], settings: Settings) -> loop.LanguageModelTrainer:
         bfloat16 = self.plan.precision == "bfloat16"
         trainer = loop.LanguageModelTrainer(network, rows, settings, CROSS_ENTROPY, bfloat16=bfloat16)
         self.plan.settings.apply_to(trainer.model)
+        self.on_loaded()
         return trainer
 
     def scoring_context(self, method: Method, model: LanguageModel, references: Sequence[DatasetRow]) -> ScoringContext:

@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchmarks.counting import stand_ins
-from benchmarks.counting.values import Values, aten, meta_tensors
+from benchmarks.counting.shape_cache import ShapeCache
+from benchmarks.counting.values import Values, aten, meta_tensors, tensors_in
 
 # These give the host a value, or give a result whose shape depends on the values.
 _READERS = (
@@ -47,6 +48,7 @@ class MemoryCounter(TorchDispatchMode):
         self._device_type = device_type
         self._counted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._values = Values()
+        self._shapes = ShapeCache()
 
     def reset(self) -> None:
         """Start a new peak from what is alive now, and forget the waits."""
@@ -61,16 +63,16 @@ class MemoryCounter(TorchDispatchMode):
             # A wrapper, such as a quantised weight, turns this into operators on plain tensors, which come back here.
             return NotImplemented
         kwargs = kwargs or {}
-        if meta_tensors((args, kwargs)) and _reads_values(operator, args, kwargs):
+        if _reads_values(operator, args, kwargs) and meta_tensors((args, kwargs)):
             self.waits[_calling_place()] += 1
             results = self._run_on_values(operator, args, kwargs)
         else:
-            results = operator(*args, **kwargs)
+            results = self._shapes.run(operator, args, kwargs)
             self._values.follow(operator, args, kwargs, results)
-            if meta_tensors(results) and _waits_for_upload(operator, args, kwargs):
+            if _waits_for_upload(operator, args, kwargs) and meta_tensors(results):
                 self.waits[_calling_place()] += 1
-        for result in tree_leaves(results):
-            if isinstance(result, Tensor) and result.device.type == self._device_type:
+        for result in tensors_in(results):
+            if result.device.type == self._device_type:
                 self._count(result.untyped_storage())
         return results
 
@@ -113,7 +115,7 @@ def counting() -> Iterator[MemoryCounter]:
 
 
 def _reads_values(operator: torch._ops.OpOverload, args: tuple, kwargs: dict) -> bool:
-    """Return whether an operator that has some meta arguments needs their values on the host."""
+    """Return whether an operator needs its arguments' values on the host."""
     if operator is aten._to_copy.default:
         return kwargs.get("device") == torch.device("cpu")
     if operator is aten.copy_.default:

@@ -29,5 +29,6 @@ def count_job(folder: Path, job_name: str, gpu_bytes: int, quantization: str | N
     plan = planner.resolve(replace(workload, quantization=quantization))
     # Made-up covariances cannot be whitened. That is done on the host, and only its result's shape matters here.
     with counting() as counter, mock.patch.object(_whitening, "whitening_matrix", lambda covariance, *_: covariance):
-        run(PlannedJob(folder, plan, device="meta"))
+        # On the meta device a model is built whole and then quantised, whereas its files are read weight by weight.
+        run(PlannedJob(folder, plan, device="meta", on_loaded=counter.reset))
     return CountedJob(plan, counter.peak_bytes + CUDA_CONTEXT_BYTES, counter.peak_place)

@@ -21,9 +21,17 @@ _MAX_RANDOM_ENTRIES = 1 << 24
 _ALLOCATORS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
 
 
+def tensors_in(tree: object) -> list[Tensor]:
+    """Return the tensors among some nested arguments or results. torch's `tree_leaves` is too slow for every operator."""
+    if isinstance(tree, Tensor):
+        return [tree]
+    if isinstance(tree, dict):
+        tree = list(tree.values())
+    return [tensor for branch in tree for tensor in tensors_in(branch)] if isinstance(tree, list | tuple) else []
+
+
 def meta_tensors(tree: object) -> list[Tensor]:
-    """Return the tensors on the meta device among some nested arguments or results."""
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.is_meta]
+    return [tensor for tensor in tensors_in(tree) if tensor.is_meta]
 
 
 class Values:
@@ -35,8 +43,7 @@ class Values:
 
     def follow(self, operator: torch._ops.OpOverload, args: tuple, kwargs: dict, results: object) -> None:
         """Work out the values of the results of an operator that has just run on the meta device, if they are known."""
-        outputs = meta_tensors(results)
-        if operator.is_view or operator.overloadpacket in _ALLOCATORS or not outputs:
+        if operator.is_view or operator.overloadpacket in _ALLOCATORS or not (outputs := meta_tensors(results)):
             return
         is_small = all(_entries(output) <= _MAX_ENTRIES for output in outputs)
         if is_small and self.are_known(args, kwargs):
