@@ -9,11 +9,12 @@ import torch
 from rowsift.errors import InputError
 from rowsift_services.scoring import registry
 from tests import quantized, support
+from tests.architectures import catalog
 
 POOL, REFERENCES = support.pairs(24), support.pairs(3, seed=1)
 NF4 = {"quantization": "nf4"}
-# The methods that run --model itself. The others train a model of their own first, or load one.
-_QUICK_METHODS = ("grad-sim", "fusion")
+_QUICK_METHODS = ("grad-sim", "fusion", "mates-probe")
+# The methods that run a causal language model of the user's.
 _METHODS = [
     name if name in _QUICK_METHODS else pytest.param(name, marks=pytest.mark.long)
     for name in registry.names()
@@ -41,7 +42,7 @@ def about_quantization(artifact):
 
 @pytest.mark.parametrize("method", _METHODS)
 def test_scores(method, client, model, rounded):
-    options = {"prompt": "Is {text} good?"} if method == "judge" else {}
+    options = {"judge": {"prompt": "Is {text} good?"}, "mates-probe": {"learning_rate": 0.001}}.get(method, {})
     in_nf4 = client.score(POOL, REFERENCES, method=method, model=model, options=options, **NF4)
     expected = values(client.score(POOL, REFERENCES, method=method, model=rounded, options=options))
     assert values(in_nf4) == pytest.approx(expected, rel=1e-3, abs=1e-4 * max(map(abs, expected)))
@@ -130,3 +131,27 @@ def test_weights_that_will_be_dequantised_come_with_their_size(client, model, tm
     imported = client._start_run().read_model(saved)
     assert imported.summary == {"parameters": 4_000_000, "saved_quantization": "mxfp4"}
     assert "takes 0.008 GB in bfloat16, or 0.016 GB in float32" in about_quantization(imported)
+
+
+@pytest.mark.long
+def test_a_classifier_runs_in_nf4(client, tmp_path):
+    from transformers import AutoModelForSequenceClassification
+
+    encoder = support.save_encoder(tmp_path / "plain", ["rating"])
+    network = AutoModelForSequenceClassification.from_pretrained(encoder)
+    quantized.round_weights(network.base_model)
+    network.save_pretrained(shutil.copytree(encoder, tmp_path / "rounded"))
+    expected = values(client.score(POOL, method="classifier", model=tmp_path / "rounded"))
+    assert values(client.score(POOL, method="classifier", model=encoder, **NF4)) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("architecture", ["qwen3-moe", "gpt-oss", "gemma3"])
+def test_experts_and_wrappers_train_in_bfloat16(architecture, client, tmp_path):
+    base = catalog.save(tmp_path, architecture, dtype="bfloat16")
+    settings = {"precision": "bfloat16", **NF4}
+    trained = client.train(POOL, base, batch_size=8, epochs=3, learning_rate=0.01, **settings)
+    before, after = (
+        client.eval(POOL, model, mode="loss", **settings).summary["metrics"]["loss"] for model in (base, trained)
+    )
+    assert after < before - 0.05

@@ -180,9 +180,11 @@ class _Quantize(ConversionOps):  # type: ignore[misc]
 
 
 def _linear_weights(network: PreTrainedModel) -> list[str]:
-    """Return the weights that transformers has bitsandbytes quantise: those of the linear layers, but for the head."""
+    """Return the weights of the linear layers, but for the head and any that the model needs in float32."""
     kept = HfQuantizer.get_modules_to_not_convert(network, keep_in_fp32_modules=float32_module_names(network))
-    layers = (name for name, module in network.named_modules() if type(module) in (nn.Linear, Conv1D))
+    # A classifier's head is outside its base model too.
+    linear_layers = {module for module in network.base_model.modules() if type(module) in (nn.Linear, Conv1D)}
+    layers = (name for name, module in network.named_modules() if module in linear_layers)
     return [f"{name}.weight" for name in layers if not _is_listed(name, kept)]
 
 

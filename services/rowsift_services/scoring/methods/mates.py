@@ -6,6 +6,8 @@
 The client runs the probes and fits the regressor, so what `mates` does here is to run that regressor as a classifier.
 """
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -24,7 +26,7 @@ from rowsift_services.scoring.methods._common import (
 from rowsift_services.scoring.methods.classifier import Classifier
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
 _MAX_GRADIENT_NORM = 1.0
 
@@ -48,39 +50,60 @@ class Probe(Method):
         return [Pass(REFERENCES_PASS, self._measure_references, over="results"), Pass("Probing rows", self._score)]
 
     def held_bytes(self, shapes: Shapes, columns: int) -> int:
-        """Return the size of the saved weights, a row's gradient and Adam's two moments."""
-        return 4 * gradient_bytes(shapes)
+        """Return the size of a row's gradient, whose place the stepped weights take, and Adam's two moments."""
+        return 3 * gradient_bytes(shapes)
 
     def _measure_references(self, shard: Shard) -> Arrays:
         return {"losses": _column_losses(shard)}
 
     def _score(self, shard: Shard) -> NDArray[np.float64]:
-        """Step on each row in turn, measure the references again, and put the weights back."""
+        """Step on each row in turn, and measure the references again."""
         import torch
 
         losses_before = shard.results[REFERENCES_PASS]["losses"]
         scores = np.zeros((len(shard.positions), len(shard.weights)))
-        saved_parameters = {name: parameter.clone() for name, parameter in shard.parameters.items()}
         for index in range(len(scores)):
             if shard.model.dtype == torch.bfloat16:
                 shard.skip(index, "one step is lost in bfloat16's rounding; use --precision float32")
                 continue
-            try:
-                self._step_on_row(shard, index)
+            with _replacing_parameters(shard.model, self._step_on_row(shard, index)):
                 scores[index] = losses_before - _column_losses(shard)
-            finally:
-                for name, saved in saved_parameters.items():
-                    shard.parameters[name].copy_(saved)
         return scores
 
-    def _step_on_row(self, shard: Shard, index: int) -> None:
-        """Change the model's weights by one Adam step on a row's clipped gradient."""
+    def _step_on_row(self, shard: Shard, index: int) -> dict[str, "Tensor"]:
+        """Return the parameters, by name, as they would be after one Adam step on a row's clipped gradient."""
         gradients = _row_gradient(shard, index)
         (norm,) = _tensors.gradient_norms(gradients)
         clipping = min(1, _MAX_GRADIENT_NORM / float(norm))
-        for name, gradient in gradients.items():
-            step = _adam_step(shard, name, clipping * gradient[0])
-            shard.parameters[name].sub_(step, alpha=self.learning_rate)
+        stepped = {}
+        for name, parameter in shard.parameters.items():
+            step = _adam_step(shard, name, clipping * gradients.pop(name)[0])
+            stepped[name] = parameter.sub(step, alpha=self.learning_rate).to(parameter.dtype)
+        return stepped
+
+
+@contextmanager
+def _replacing_parameters(network: "nn.Module", values: Mapping[str, "Tensor"]) -> Iterator[None]:
+    """Give a network other values for some parameters, within the block. Quantised ones could not be overwritten."""
+    from torch import nn
+
+    replacements = {
+        id(network.get_parameter(name)): nn.Parameter(value, requires_grad=False) for name, value in values.items()
+    }
+    # A tied parameter is in several modules.
+    places = [
+        (module, role, parameter)
+        for module in network.modules()
+        for role, parameter in module.named_parameters(recurse=False)
+        if id(parameter) in replacements
+    ]
+    try:
+        for module, role, parameter in places:
+            setattr(module, role, replacements[id(parameter)])
+        yield
+    finally:
+        for module, role, parameter in places:
+            setattr(module, role, parameter)
 
 
 def _row_gradient(shard: Shard, index: int) -> dict[str, "Tensor"]:
