@@ -158,7 +158,7 @@ class LanguageModelTrainer(Trainer[RowT]):
     """Trains a causal language model on an objective.
 
     A step's rows go through the model in micro-batches of at most `model.batch_tokens` tokens, whose gradients add up.
-    So that size changes the memory that is needed, and the result only by rounding.
+    So that size changes the memory that is needed, and the result only by rounding, unless the model has dropout.
     """
 
     def __init__(
@@ -176,6 +176,8 @@ class LanguageModelTrainer(Trainer[RowT]):
         group = group or ProcessGroup()
         self._sharded = ShardedNetwork(network, group.size, bfloat16=bfloat16) if is_sharded(settings, group) else None
         self.model = LanguageModel(network)
+        # Whether rows stand end to end, where the model allows it. A CPU's micro-batches are small, and pad little.
+        self.packs_rows = self.model.device.type != "cpu"
         self._objective = objective
         self._bfloat16 = bfloat16
         # Only now, since sharding replaces the parameters.
@@ -225,7 +227,7 @@ class LanguageModelTrainer(Trainer[RowT]):
 
     def _batch(self, rows: list[RowT], weight: int) -> list[tuple[Batch, list[RowT], int]]:
         inputs = [batching.target_inputs(self._objective.sequences(row)) for row in rows]
-        batches = self.model.padded_batches(inputs)
+        batches = self.model.gradient_batches(inputs) if self.packs_rows else self.model.padded_batches(inputs)
         return [(batch, [rows[index] for index in batch.row_indices], weight) for batch in batches]
 
     def _token_count(self, row: RowT) -> int:

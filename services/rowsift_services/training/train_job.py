@@ -83,7 +83,9 @@ class TrainSpec(Spec):
         """The epoch after which this job stops, counted from 1."""
         return self.until_epoch or self.settings.epochs
 
-    def memory(self, store: Store, execution: ExecutionSettings, longest_row: int | None = None) -> JobMemory[Training]:
+    def memory(
+        self, store: Store, execution: ExecutionSettings, longest_row: int | None = None, *, has_dropout: bool = False
+    ) -> JobMemory[Training]:
         """Describe the run to the memory planner. Without `longest_row`, it finds the data's."""
         settings = self.settings
         if settings.objective == "pretrain":
@@ -97,6 +99,7 @@ class TrainSpec(Spec):
             lora_rank=settings.lora_rank,
             lora_modules=settings.lora_modules,
             batch_size=settings.batch_size,
+            has_dropout=has_dropout,
             processes=execution.get("workers", 1),
         )
         return JobMemory(
@@ -141,7 +144,7 @@ class Train(TrainingJobHandler[TrainSpec]):
         from rowsift_services.modeling.encoding.encoder import Encoder, Vocabulary
         from rowsift_services.modeling.objectives import CROSS_ENTROPY
         from rowsift_services.modeling.precision import native_precision
-        from rowsift_services.training import loop, networks
+        from rowsift_services.training import dropout, loop, networks
         from rowsift_services.training.chat_tokens import ChatTokens
 
         settings = self.spec.settings
@@ -155,12 +158,14 @@ class Train(TrainingJobHandler[TrainSpec]):
             rows = loop.pack_into_blocks(rows, encoder.max_length)
 
         precision = self.resolve_precision(self.spec.precision, lambda: native_precision(base))
-        job_memory = self.spec.memory(self.store, self.execution, max(len(row.ids) for row in rows))
+        longest_row = max(len(row.ids) for row in rows)
+        has_dropout = dropout.is_used(base, adapter, settings)
+        job_memory = self.spec.memory(self.store, self.execution, longest_row, has_dropout=has_dropout)
         self.memory.plan_once(lambda: job_memory.settings(self, precision))
         is_sharded = loop.is_sharded(settings, group)
         # A model that is to be sharded may not fit on one device.
         load_spec = LoadSpec(precision, device="cpu" if is_sharded else None, quantization=self.spec.quantization)
-        network = networks.prepare(base, adapter, settings, load_spec, chat_tokens)
+        network = networks.prepare(base, adapter, settings, load_spec, chat_tokens, for_sharding=is_sharded)
         new_stops = chat_tokens.add_stop_tokens(network)
         self.job.add_notice(*chat_tokens.notices(new_stops))
         self.job.add_notice(*networks.notices(network, settings, had_adapter=adapter is not None))
@@ -229,15 +234,15 @@ class Train(TrainingJobHandler[TrainSpec]):
 
     def _run_trainer(self, trainer: "Trainer[Encoded]", group: "ProcessGroup") -> None:
         """Train to the last epoch: from this job's own checkpoint, or else from wherever the spec says."""
-        checkpointer = Checkpointer(self, group)
-        state = checkpointer.load() or self._state_to_resume()
-        if state:
-            trainer.restore(state)
-        elif self.spec.keep_moments:
-            trainer.start_from_moments(self._start_moments())
-        # It is as large as the weights and both moments.
-        del state
-        checkpointer.train(trainer, trainer.steps_per_epoch * self.spec.last_epoch)
+        with Checkpointer(self, group) as checkpointer:
+            state = checkpointer.load() or self._state_to_resume()
+            if state:
+                trainer.restore(state)
+            elif self.spec.keep_moments:
+                trainer.start_from_moments(self._start_moments())
+            # It is as large as the weights and both moments.
+            del state
+            checkpointer.train(trainer, trainer.steps_per_epoch * self.spec.last_epoch)
 
     def _start_moments(self) -> dict[str, "Tensor"]:
         import safetensors.torch
@@ -258,8 +263,10 @@ class Train(TrainingJobHandler[TrainSpec]):
         if not self.spec.resume:
             return {}
         earlier = self.input_artifact(self.spec.resume, "model")
-        # Even a run in bfloat16 keeps the weights that it trains in float32.
-        precision = "float64" if earlier.summary["precision"] == "float64" else "float32"
+        precision = earlier.summary["precision"]
+        # Even a run in bfloat16 keeps the weights that it trains in float32. peft sees to that for an adapter.
+        if precision == "bfloat16" and self.spec.settings.tuning == "full":
+            precision = "float32"
         load_spec = LoadSpec(precision, device="cpu", quantization=self.spec.quantization)
         network = load_causal_lm(*models.local_folders(earlier), load_spec)
         steps = pq.read_table(earlier.path(STEPS_FILE), columns=list(StepRecord._fields)).to_pylist()

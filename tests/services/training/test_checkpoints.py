@@ -7,16 +7,12 @@ import safetensors.torch
 import torch
 
 from rowsift_services.runtime.failures import Interrupted
-from rowsift_services.runtime.jobs.handler import JobHandler, Spec
 from rowsift_services.runtime.jobs.job import Job
 from rowsift_services.runtime.store.store import Store
 from rowsift_services.training import tensor_files
 from rowsift_services.training.checkpoints import Checkpointer
 from rowsift_services.training.process_group import ProcessGroup
-
-
-class Handler(JobHandler):
-    spec_type = Spec
+from tests.services.training.runs import Handler
 
 
 class Run:
