@@ -22,7 +22,7 @@ _ALLOCATORS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, 
 
 
 def tensors_in(tree: object) -> list[Tensor]:
-    """Return the tensors among some nested arguments or results. torch's `tree_leaves` is too slow for every operator."""
+    """Return the tensors among some nested values. torch's `tree_leaves` is too slow for every operator."""
     if isinstance(tree, Tensor):
         return [tree]
     if isinstance(tree, dict):
