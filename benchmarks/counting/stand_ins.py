@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
+from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils import checkpoint
 from torch.utils._pytree import tree_map_only
 
@@ -55,6 +56,9 @@ def _with_autocast(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return tensor.to(torch.get_autocast_dtype("cpu")) if tensor.dtype == torch.float32 else tensor
 
     def run(*args: object, **kwargs: object) -> Tensor:
+        # A torch function mode must see the stand-in, as it would see torch's own function.
+        if has_torch_function(args):
+            return handle_torch_function(run, args, *args, **kwargs)
         if torch.is_autocast_enabled("cpu"):
             args = tree_map_only(Tensor, cast, args)
         return function(*args, **kwargs)

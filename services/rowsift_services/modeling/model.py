@@ -1,7 +1,7 @@
 """A causal language model, with its output head run only where it is needed."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -41,8 +41,8 @@ _DEFAULT_GRADIENT_BYTES = 2 * 10**9
 Advance = Callable[[int], None]
 # Is called with the indices of some rows, and their mean states, [rows, width], for the embeddings and for each layer.
 StatesCallback = Callable[[list[int], Sequence[Tensor]], None]
-# Is called with a batch, and the states at its positions, [outputs, width], for the embeddings and for each layer.
-_LayersCallback = Callable[[Batch, Iterable[Tensor]], None]
+# Is called with a batch, and the states at all of its tokens, [tokens, width], for the embeddings and for each layer.
+_LayersCallback = Callable[[Batch, Sequence[Tensor]], None]
 
 
 def ignore_progress(_rows: int) -> None:
@@ -148,11 +148,12 @@ class LanguageModel:
     def reporting_states(self, callback: StatesCallback | None) -> Iterator[None]:
         """Make each forward pass in the block give `callback` its rows' mean states over the batch's positions."""
 
-        def report_means(batch: Batch, layers: Iterable[Tensor]) -> None:
+        def report_means(batch: Batch, layers: Sequence[Tensor]) -> None:
             assert callback
             counts = to_device(batch.outputs_per_row, self.device)
+            at_positions = (upcast(states[batch.positions]) for states in layers)
             # The check on the counts would wait for the device.
-            means = [torch.segment_reduce(upcast(states), "mean", lengths=counts, unsafe=True) for states in layers]
+            means = [torch.segment_reduce(states, "mean", lengths=counts, unsafe=True) for states in at_positions]
             callback(batch.row_indices, means)
 
         with self._reporting_layers(report_means if callback else None):
@@ -167,9 +168,9 @@ class LanguageModel:
             layers.clear()
             with torch.no_grad(), self._reporting_layers(lambda _, batch_layers: layers.extend(batch_layers)):
                 self.states(batch)
-            counts = batch.outputs_per_row
-            layers_by_row = zip(*(states.split(counts) for states in layers), strict=True)
-            yield from zip(batch.row_indices, layers_by_row, strict=True)
+            # Each row gets copies, since a view that the caller kept would keep its whole batch in memory.
+            for index, positions in zip(batch.row_indices, batch.positions.split(batch.outputs_per_row), strict=True):
+                yield index, [states[positions] for states in layers]
             advance(len(batch.row_indices))
 
     def hidden_states(
@@ -284,7 +285,7 @@ class LanguageModel:
         if not head_inputs or output.logits.shape[:2] != (1, len(positions)):
             raise InputError("The model computes its logits without its output layer. Give another model.")
         if self._on_layers:
-            self._on_layers(batch, _states_at_positions(output.hidden_states, batch))
+            self._on_layers(batch, _flatten_lines(output.hidden_states, batch))
         return head_inputs[0], output.logits.squeeze(0)
 
     def _check_architecture(self) -> None:
@@ -315,11 +316,11 @@ def _takes_position_ids_from_zero(network: PreTrainedModel) -> bool:
     return "position_ids" in inspect.signature(network.forward).parameters
 
 
-def _states_at_positions(layers: Sequence[Tensor] | None, batch: Batch) -> Iterator[Tensor]:
-    """Return each layer's states at the batch's positions, lazily, since each is a copy that a mean need not keep."""
+def _flatten_lines(layers: Sequence[Tensor] | None, batch: Batch) -> list[Tensor]:
+    """Return each layer's states as [tokens, width], which a batch's positions index."""
     if not layers or any(states.ndim != 3 or states.shape[:2] != batch.ids.shape for states in layers):
         raise InputError("The model does not give its layers' hidden states. Use another method, such as grad-sim.")
-    return (states.detach().flatten(0, 1)[batch.positions] for states in layers)
+    return [states.detach().flatten(0, 1) for states in layers]
 
 
 def _rising_weights(count: int) -> NDArray[np.float64]:
