@@ -35,7 +35,7 @@ def format_fit(summary: "FitSummary") -> str:
         deciding = max(job["steps"], key=lambda step: (step["refused"], not step["fits"], step["peak_gb"]))
         rows.append((command, _size(job["peak_gb"]), _verdict(deciding), *_plan_cells(deciding)))
         for step in job["steps"]:
-            for advice in _advice(step):
+            if advice := _advice(step):
                 commands_by_advice.setdefault(advice, {})[command] = None
     notes = [f"{', '.join(commands)}: {advice}" for advice, commands in commands_by_advice.items()]
     return join_paragraphs(
@@ -65,16 +65,16 @@ def _verdict(step: "FitStep") -> str:
     return "no" if step["refused"] else "unsure"
 
 
-def _advice(step: "FitStep") -> list[str]:
+def _advice(step: "FitStep") -> str:
     """Return what is changed so that a step fits, or else what the user can change."""
     if step["fits"]:
-        return step["changes"]
+        return " ".join(step["changes"])
     assert step["needed_gb"]
     options = [f"{remedy['flags']} ({_size(remedy['peak_gb'])})" for remedy in step["remedies"]]
     device = f"a device with {_size(step['needed_gb'])}"
     remedy = f"Give {' or '.join(options)}, or use {device}." if options else f"Use {device}."
-    risk = "" if step["refused"] else ", so it would be tried with too little to spare"
-    return [f"{step['step']} needs {_size(step['peak_gb'])}{risk}. {remedy}"]
+    risk = "" if step["refused"] else ", and may run out of memory"
+    return f"{step['step']} needs {_size(step['peak_gb'])}{risk}. {remedy}"
 
 
 def _wrapped(notes: Iterable[str]) -> str:

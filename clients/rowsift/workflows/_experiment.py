@@ -89,9 +89,9 @@ class ArmSetup:
         Left to itself, each job would choose a precision that suits its own rows, and arms could then differ by that.
         With no `pool`, nothing is to be trained.
         """
-        plans = [run.quiet().check_evaluate(**self._evaluation_fields(None, benchmark)) for benchmark in benchmarks]
-        if pool is not None:
-            plans.insert(0, self.check_training(run, pool))
+        # Training needs more, so a change that makes it fit most likely serves evaluation too.
+        plans = [] if pool is None else [self.check_training(run, pool)]
+        plans += [run.quiet().check_evaluate(**self._evaluation_fields(None, benchmark)) for benchmark in benchmarks]
         changed = next((plan for plan in plans if plan.precision != (self.precision or "auto")), None)
         if changed is None:
             return self
