@@ -8,7 +8,7 @@ import torch
 
 from rowsift.errors import InputError
 from rowsift_services.scoring import registry
-from tests import quantized, support
+from tests import quantized, questions, support
 from tests.architectures import catalog
 
 POOL, REFERENCES = support.pairs(24), support.pairs(3, seed=1)
@@ -54,7 +54,7 @@ def test_a_checkpoint_in_nf4_is_named_as_such(client, model, rounded, saved_in_n
     expected = support.token_loss(support.load_plainly(rounded), POOL).item()
     assert result.summary["metrics"]["loss"] == pytest.approx(expected, rel=1e-5)
     assert result.summary["quantization"] == "nf4"
-    assert "The model was saved in nf4" in about_quantization(result)
+    assert "The model is quantised" in about_quantization(result)
     run = client._start_run()
     assert run.read_model(saved_in_nf4).summary["parameters"] == run.read_model(model).summary["parameters"]
 
@@ -155,3 +155,14 @@ def test_experts_and_wrappers_train_in_bfloat16(architecture, client, tmp_path):
         client.eval(POOL, model, mode="loss", **settings).summary["metrics"]["loss"] for model in (base, trained)
     )
     assert after < before - 0.05
+
+
+@pytest.mark.long
+def test_variants_are_written_and_verified_in_nf4(client, sage):
+    items = questions.records(questions.originals(4))
+    variants = client.augment(items, model=sage.folder, types="causal", quota=1, threshold=0, **NF4)
+    assert variants.spec["quantization"] == variants.spec["verifier"]["quantization"] == "nf4"
+    assert "The adapter's base is in nf4 here" in about_quantization(variants)
+    plain, in_nf4 = (client.verify(questions.variant_records(4), model=sage.folder, **flag) for flag in ({}, NF4))
+    assert "The adapter's base is in nf4 here" in about_quantization(in_nf4)
+    assert in_nf4.records() != plain.records()

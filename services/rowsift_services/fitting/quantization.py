@@ -52,7 +52,7 @@ def notices(model: StoredArtifact, requested: str | None) -> list[str]:
 
 def saved_format_notice(saved: str) -> str:
     """Return the sentence that names a model as quantised."""
-    return f"The model was saved in {saved}, so its results differ somewhat from those of unquantised weights."
+    return f"The model is quantised: its weights were saved in {saved}."
 
 
 def dequantization_notice(saved: str, weight_count: int | None) -> str | None:

@@ -50,7 +50,7 @@ def from_pretrained(
     model_class: type[PreTrainedModel], base: Path, config: PreTrainedConfig, load_spec: LoadSpec, **options: object
 ) -> tuple[PreTrainedModel, dict[str, Iterable[str]]]:
     """Do what `model_class.from_pretrained` does with `output_loading_info`, for a model to which `applies` does."""
-    plan = _Plan(base, load_spec)
+    plan = _QuantizationPlan(base, load_spec)
     if plan.format in ("nf4", "fp4") and not importlib.util.find_spec("bitsandbytes"):
         raise InputError("4-bit weights need bitsandbytes, which is not installed. Run: pip install bitsandbytes")
     config = _without_quantization(config)
@@ -75,7 +75,7 @@ def from_pretrained(
 
 def pack_on_meta(network: PreTrainedModel, base: Path, load_spec: LoadSpec) -> None:
     """Give a network on the meta device the quantised weights that `from_pretrained` would give a real one."""
-    plan = _Plan(base, load_spec)
+    plan = _QuantizationPlan(base, load_spec)
     if not plan.format:
         return
     for name in plan.weights_to_quantize(network) + plan.weights_saved_packed(network):
@@ -86,7 +86,7 @@ def pack_on_meta(network: PreTrainedModel, base: Path, load_spec: LoadSpec) -> N
         setattr(module, role, nn.Parameter(weight.T if isinstance(module, Conv1D) else weight))
 
 
-class _Plan(QuantizationConfigMixin):  # type: ignore[misc]
+class _QuantizationPlan(QuantizationConfigMixin):  # type: ignore[misc]
     """Which weights are quantised, and how. transformers takes it as a `quantization_config`."""
 
     def __init__(self, base: Path, load_spec: LoadSpec) -> None:
@@ -124,7 +124,7 @@ class _Plan(QuantizationConfigMixin):  # type: ignore[misc]
 class _Quantizer(HfQuantizer):  # type: ignore[misc]
     """Has transformers pass the weights that need it through `_Quantize`, as it loads them."""
 
-    quantization_config: _Plan
+    quantization_config: _QuantizationPlan
     is_trainable = True
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **_options: object) -> None:
@@ -146,13 +146,14 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
 class _Quantize(ConversionOps):  # type: ignore[misc]
     """Turns a weight that has just been read into the form in which it is held."""
 
-    def __init__(self, plan: _Plan, to_quantize: frozenset[str]) -> None:
+    def __init__(self, plan: _QuantizationPlan, to_quantize: frozenset[str]) -> None:
         self._plan = plan
         self._to_quantize = to_quantize
 
     def convert(
         self, weights: Mapping[str, Tensor | list[Tensor]], *, model: PreTrainedModel, **_options: object
     ) -> dict[str, Tensor]:
+        """Return the weights in their held form. Each may come in a list of one."""
         try:
             return {
                 name: self._held_form(model, name, values[0] if isinstance(values, list) else values)

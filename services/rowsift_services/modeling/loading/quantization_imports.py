@@ -14,6 +14,7 @@ class _ImportWatcher:
     """Finds no module. It changes the answer to each library's question, just before the library asks it."""
 
     def find_spec(self, name: str, _path: object, _target: object = None) -> None:
+        """Change a library's answer if this is the import that needs it, and leave the import to the next finder."""
         if name == "bitsandbytes.backends.cpu.ops":
             from bitsandbytes import functional
 
