@@ -12,16 +12,20 @@ from functools import cached_property
 
 from rowsift_services.modeling.memory.activations import BlockMemory
 from rowsift_services.modeling.memory.footprint import Footprint, count_weights
-from rowsift_services.modeling.memory.plans import DeviceMemory, MemorySettings
+from rowsift_services.modeling.memory.plans import EXACT_PARTS, DeviceMemory, MemorySettings
 from rowsift_services.modeling.memory.workloads import GradientScoring, Inference, Training, Workload
 
 Parts = dict[str, float]
 
 _FLOAT32 = 4
+# How much freed memory glibc keeps, as a share of the short-lived tensors at the peak.
+_CPU_FRAGMENTATION = 0.45
 # How many logits exist at a time where the head is run in chunks.
 _GPU_CHUNK_LOGITS = 1 << 27
 _CPU_VOCABULARY_CHUNK_LOGITS = 1 << 21
 _CPU_POSITION_CHUNK_LOGITS = 1 << 26
+# The most entries of a row's gradient that are formed at once.
+_FORMED_ENTRIES = 1 << 26
 # A batch for generation has this many times `batch_tokens`.
 _GENERATION_FACTOR = 16
 
@@ -40,8 +44,21 @@ class Estimate:
 
     def peak_parts(self) -> dict[str, int]:
         """Return the bytes of each part of the job's peak."""
-        largest = max(self._moments(), key=lambda parts: sum(parts.values()))
-        return {name: round(size) for name, size in {"runtime": self.device.runtime_bytes, **largest}.items() if size}
+        moments = [self._with_overheads(parts) for parts in self._moments()]
+        if not self.device.is_gpu:
+            loading = self._with_overheads(self._loading())
+            # Short of memory, the system drops mapped files from a process. It knows nothing of a cap.
+            if self.device.is_capped or sum(loading.values()) <= self.device.usable_bytes:
+                moments.append(loading)
+        largest = max(moments, key=lambda parts: sum(parts.values()))
+        return {name: round(size) for name, size in largest.items() if size}
+
+    def _with_overheads(self, parts: Parts) -> Parts:
+        """Add what a process holds besides its tensors. Under a cap, freed tensors go straight back to the system."""
+        keeps_freed_memory = not (self.device.is_gpu or self.device.is_capped)
+        short_lived = sum(size for name, size in parts.items() if name not in (*EXACT_PARTS, "weight files"))
+        fragmentation = _CPU_FRAGMENTATION * short_lived if keeps_freed_memory else 0
+        return {"runtime": self.device.runtime_bytes, **parts, "fragmentation": fragmentation}
 
     def _moments(self) -> Iterator[Parts]:
         workload = self.workload
@@ -52,9 +69,6 @@ class Estimate:
         else:
             assert isinstance(workload, Inference)
             yield from self._inference(workload)
-        # Short of memory, the system would drop mapped files from a process. It knows nothing of a cap.
-        if self.device.is_capped and not self.device.is_gpu:
-            yield self._loading()
 
     # The moments of each kind of job
 
@@ -108,21 +122,26 @@ class Estimate:
         includes_head = footprint.includes_head(workload.parameters)
         held = {**self._weights(), "reference gradients": workload.method.held_bytes(shapes, self.block)}
         tokens = self._tokens()
-        has_whole_logits = includes_head or footprint.changes_logits
-        logits = tokens * footprint.vocabulary * self._value_bytes if has_whole_logits else 0
 
         # The probe compares one parameter's gradient at a time with a copy in float32.
         copies = 2 if footprint.is_head_tied and includes_head else 1
         yield {**self._weights(), "one layer's gradient": largest_count * (copies * self._value_bytes + _FLOAT32)}
 
-        one_gradient = largest_count * (self._value_bytes + _FLOAT32) if held["reference gradients"] else 0
-        yield {
-            **held,
-            "activations": self._kept(tokens),
-            "logits": logits + self._logits_by_vocabulary(tokens),
-            "one layer's gradient": one_gradient,
-        }
-        yield {**held, "activations": self._kept(tokens) + self._backward_workspace(tokens), "logits": logits}
+        # The logits' gradient takes their place, unless the model does more to them after its head.
+        logit_count = tokens * footprint.vocabulary
+        logits = logit_count * self._value_bytes * (2 if footprint.changes_logits else includes_head)
+        kept = self._kept(tokens)
+        yield {**held, "activations": kept, "logits": logits + self._logits_by_vocabulary(tokens)}
+
+        in_block = 0.0
+        at_head = 0.0
+        if workload.method.held_bytes(shapes, 1) >= _FLOAT32 * largest_count:
+            # The method works on whole gradients, and not on projections of them.
+            in_block = self._product_workspace(min(largest_count, footprint.largest_parameter_in_block))
+            at_head = max(self._product_workspace(largest_count), _FLOAT32 * logit_count) if includes_head else 0
+        yield {**held, "activations": kept, "logits": logits, "one layer's gradient": at_head}
+        activations = kept + self._backward_workspace(tokens)
+        yield {**held, "activations": activations, "logits": logits, "one layer's gradient": in_block}
         if workload.scores_tokens:
             yield from self._token_scores(workload, held)
 
@@ -132,7 +151,7 @@ class Estimate:
         length = workload.longest_row
         blocks = footprint.blocks(self.precision, length, "backward")
         tangents = length * self._state_bytes * len(blocks)
-        attention = 6 * _FLOAT32 * footprint.attention_heads * length**2
+        attention = 5 * _FLOAT32 * footprint.attention_heads * length**2
         block_count = min(footprint.largest_block_count, count_weights(footprint.shapes(workload.parameters)))
         yield {
             **held,
@@ -155,7 +174,7 @@ class Estimate:
 
     @property
     def _autocast_bytes(self) -> int:
-        """The size of the copy in which a trained weight computes, if it needs one."""
+        """The size of the copy in which a value in float32 is computed with, if it needs one."""
         return 2 if self.precision == "bfloat16" else 0
 
     @property
@@ -232,6 +251,13 @@ class Estimate:
         if self.settings.checkpointing:
             return tokens * _largest_peak(blocks)
         return tokens * max(block.peak - block.kept for block in blocks)
+
+    def _product_workspace(self, weight_count: int) -> float:
+        """Return what it takes to multiply rows' gradients for one parameter with the references'."""
+        if self.block > 1:
+            return 2 * _FLOAT32 * weight_count
+        # A gradient is formed some lines at a time, and the references' is cast to the model's precision.
+        return 3 * _FLOAT32 * min(weight_count, _FORMED_ENTRIES) + self._autocast_bytes * weight_count
 
     def _logits_by_vocabulary(self, tokens: int) -> float:
         """Return the memory of `head.py`, which runs a plain head on a part of the vocabulary at a time."""

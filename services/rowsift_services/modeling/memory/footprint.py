@@ -76,6 +76,8 @@ class Footprint:
         self.block_names = [name for name, module in self._network.named_modules() if module in blocks]
         block_counts = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks]
         self.largest_block_count = max(block_counts, default=self.weight_count)
+        sizes_in_blocks = (parameter.numel() for block in blocks for parameter in block.parameters())
+        self.largest_parameter_in_block = max(sizes_in_blocks, default=0)
         self.count_outside_blocks = self.weight_count - sum(block_counts)
 
     @staticmethod

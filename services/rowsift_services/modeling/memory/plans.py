@@ -18,7 +18,7 @@ MIN_GRADIENT_BYTES = 1 << 26
 _GPU_SPARE = 0.1
 _CPU_SPARE = 0.05
 # These parts of a peak are known exactly. The others may be overestimated by the share below.
-_EXACT_PARTS = ("weights", "adapter", "optimiser", "reference gradients")
+EXACT_PARTS = ("weights", "adapter", "optimiser", "reference gradients")
 _ESTIMATE_ERROR = 0.3
 
 
@@ -118,7 +118,7 @@ class Plan(Generic[WorkloadT]):
         if self.device.is_capped and not self.device.is_gpu:
             # Nothing would stop the process at the cap.
             return self.peak_bytes > self.device.total_bytes
-        estimated_bytes = sum(size for name, size in self.parts.items() if name not in _EXACT_PARTS)
+        estimated_bytes = sum(size for name, size in self.parts.items() if name not in EXACT_PARTS)
         return self.peak_bytes - _ESTIMATE_ERROR * estimated_bytes > self.device.total_bytes
 
 
