@@ -14,7 +14,7 @@ from rowsift._shared.wire import MOMENTS_FILE
 from rowsift.errors import PreconditionError
 from rowsift_services.modeling.memory.planner import Planner
 from rowsift_services.modeling.memory.plans import DeviceMemory
-from rowsift_services.modeling.memory.workloads import GradientScoring, Inference, Training
+from rowsift_services.modeling.memory.workloads import GradientScoring
 from rowsift_services.runtime.store import manifests
 from rowsift_services.runtime.store.store import Store
 from tests import support
@@ -91,7 +91,9 @@ def test_smollm2_trains_on_long_rows_within_a_cap_to_the_same_gradients(tmp_path
 
     capped_moments, capped_peak = train("capped", device_memory="2.5GB")
     free_moments, free_peak = train("free")
-    difference = max(np.abs(capped_moments[name] - value).max() / np.abs(value).max() for name, value in free_moments.items())
+    difference = max(
+        np.abs(capped_moments[name] - value).max() / np.abs(value).max() for name, value in free_moments.items()
+    )
     print(f"Peaks: {capped_peak:,} and {free_peak:,} bytes. Largest relative difference: {difference:.1e}.")
     assert capped_peak < 2.5e9 < free_peak
     assert difference < 1e-4

@@ -45,6 +45,12 @@ def for_running_job(cap: int | None, processes: int = 1) -> DeviceMemory:
     return replace(device, taken_bytes=max(0, device.total_bytes - within_reach))
 
 
+def host_bytes() -> int:
+    """Return the memory of this machine, or the limit of the container that this process is in."""
+    machine_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([machine_bytes, *cgroup_limits(_CGROUPS, _OWN_CGROUPS)])
+
+
 def _capped(device: DeviceMemory, cap: int | None) -> DeviceMemory:
     if cap is None or cap >= device.total_bytes:
         return device
@@ -54,8 +60,7 @@ def _capped(device: DeviceMemory, cap: int | None) -> DeviceMemory:
 def _own_device() -> DeviceMemory:
     if gpu_bytes := _gpu_bytes():
         return DeviceMemory(gpu_bytes, is_gpu=True)
-    machine_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return DeviceMemory(min([machine_bytes, *cgroup_limits(_CGROUPS, _OWN_CGROUPS)]), is_gpu=False)
+    return DeviceMemory(host_bytes(), is_gpu=False)
 
 
 @cache

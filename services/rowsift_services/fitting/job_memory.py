@@ -117,11 +117,13 @@ class JobMemory(Generic[WorkloadT]):
         """Return how many columns of scores fit in one pass over the pool."""
         from rowsift_services.modeling.memory.planner import Planner
 
-        device = devices.for_request(self._cap, in_workers=self._runs_in_workers)
         # Pods that score are most likely given what their server has.
-        device = device or devices.for_request(self._cap, in_workers=False)
+        device = self.device() or devices.for_request(self._cap, in_workers=False)
         assert device
-        return Planner(*self.folders(), device).plan(self.measured_workload()).block
+        workload = self.measured_workload()
+        assert isinstance(workload, GradientScoring)
+        # A block passes through the host's memory on its way to the store.
+        return Planner(*self.folders(), device).largest_block(workload, most_bytes=devices.host_bytes() // 2)
 
     @property
     def _cap(self) -> int | None:

@@ -163,6 +163,7 @@ def test_references_go_in_as_few_even_blocks_as_fit(llama):
     workload = GradientScoring(precision="bfloat16", parameters=r"layers\.3\.", columns=100)
     assert [on_gpu(llama, size).plan(workload).block for size in (141, 80, 40)] == [100, 50, 17]
     assert on_gpu(llama, 80).plan(replace(workload, block=3)).block == 3
+    assert on_gpu(llama, 80).largest_block(workload, most_bytes=9 * GB) == 10
 
 
 def reductions(settings):

@@ -48,7 +48,7 @@ class Planner:
 
     def plan(self, workload: WorkloadT) -> Plan[WorkloadT]:
         """Return the fastest plan that fits, or else the smallest. Nothing that changes the job's result is changed."""
-        block = self._largest_block(workload) if isinstance(workload, GradientScoring) else 1
+        block = self.largest_block(workload) if isinstance(workload, GradientScoring) else 1
         plans = [self._plan_with(workload, settings, block) for settings in _settings_by_speed(workload, self._device)]
         return next((plan for plan in plans if plan.fits), None) or min(plans, key=lambda plan: plan.peak_bytes)
 
@@ -64,6 +64,24 @@ class Planner:
             tried.append(plan)
         without_spare = (plan for plan in tried if plan.peak_bytes <= self._device.total_bytes)
         return next(without_spare, None) or min(tried, key=lambda plan: plan.peak_bytes)
+
+    def largest_block(self, workload: GradientScoring, most_bytes: float = math.inf) -> int:
+        """Return the most columns that fit in one pass, in batches that still keep the device busy.
+
+        What the method holds for them may take `most_bytes` at most.
+        """
+        if workload.block or workload.columns <= 1:
+            return min(workload.block or 1, workload.columns)
+        batch_tokens = workload.batch_tokens or _busy_tokens(self._device)
+        settings = MemorySettings(batch_tokens=batch_tokens, checkpointing=True, has_gradients=True)
+
+        def is_too_large(block: int) -> bool:
+            plan = self._plan_with(workload, settings, block)
+            return not plan.fits or plan.parts.get("reference gradients", 0) > most_bytes
+
+        most = max(1, bisect_left(range(1, workload.columns + 1), True, key=is_too_large))
+        # Blocks of even size take no more passes, and leave room for larger batches.
+        return math.ceil(workload.columns / math.ceil(workload.columns / most))
 
     def remedies(self, workload: Workload) -> list[Remedy]:
         """Return changes that each make a job fit. Each has been planned, and has one flag if one is enough."""
@@ -115,20 +133,6 @@ class Planner:
         )
         is_native = self._device.is_gpu and not is_scoring and self._footprint(workload).saved_dtype == torch.bfloat16
         return "bfloat16" if is_native else "float32"
-
-    def _largest_block(self, workload: GradientScoring) -> int:
-        """Return the most columns that fit in one pass, in batches that still keep the device busy."""
-        if workload.block or workload.columns <= 1:
-            return min(workload.block or 1, workload.columns)
-        batch_tokens = workload.batch_tokens or _busy_tokens(self._device)
-        settings = MemorySettings(batch_tokens=batch_tokens, checkpointing=True, has_gradients=True)
-
-        def is_too_large(block: int) -> bool:
-            return not self._plan_with(workload, settings, block).fits
-
-        most = max(1, bisect_left(range(1, workload.columns + 1), True, key=is_too_large))
-        # Blocks of even size take no more passes, and leave room for larger batches.
-        return math.ceil(workload.columns / math.ceil(workload.columns / most))
 
     def _plans_by_fidelity(self, workload: WorkloadT) -> Iterator[Plan[WorkloadT]]:
         """Yield the plan for a job as it was asked for, and then plans that give up more and more of its defaults."""
