@@ -9,6 +9,8 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers import AutoModelForCausalLM, MambaConfig
 
+from benchmarks.counting.counter import counting
+from rowsift_services.modeling.batching import target_inputs
 from rowsift_services.modeling.encoding.encoder import Encoded
 from rowsift_services.modeling.gradients import products
 from rowsift_services.modeling.gradients.batch_layout import NoRuleError
@@ -129,6 +131,28 @@ def test_experts_in_four_bits_are_exact_and_fast(tmp_path):
     base = catalog.save(tmp_path, "qwen3-moe")
     network = LanguageModel.load(base, None, LoadSpec("float32", quantization="nf4")).network
     check(network, "all-linear", plain=quantized.round_weights(catalog.load_plainly("qwen3-moe", base)))
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3-moe"])
+def test_a_gpu_is_given_packed_rows_and_is_never_waited_for(architecture, tmp_path):
+    """The meta device takes a GPU's path. The first model's head is tied to its embedding."""
+    catalog.config(architecture).save_pretrained(tmp_path)
+    rows = make_rows()
+
+    def use_every_result(parameter):
+        totals = torch.zeros(2, *parameter.shape, device="meta")
+        parameter.add_to(totals, torch.eye(2, len(parameter.rows), dtype=torch.float64))
+        parameter.dots_and_squares(totals[:1])
+        parameter.factors()
+        list(parameter.formed())
+
+    with counting() as counter:
+        model = LanguageModel.load(tmp_path, None, LoadSpec("bfloat16", device="meta"))
+        gradients = Gradients.for_model(model, "all")
+        assert all(batch.packing for batch in model.gradient_batches([target_inputs([row]) for row in rows]))
+        counter.reset()
+        gradients.visit(rows, use_every_result)
+        assert not counter.waits
 
 
 def test_parameters_that_no_text_reaches_have_zero_gradients_and_cause_no_slow_pass():

@@ -120,7 +120,7 @@ def failing_with(error):
     def make_factor(*_):
         raise error
 
-    return lambda *_: operations.Recipe(make_factor)
+    return lambda *_: operations.FactorRecipe(make_factor)
 
 
 def test_a_rule_that_raises_falls_back_to_autograd(model, monkeypatch):

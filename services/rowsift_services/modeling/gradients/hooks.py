@@ -23,8 +23,8 @@ from rowsift_services.modeling.gradients.batch_layout import BatchLayout, NoRule
 from rowsift_services.modeling.gradients.factors import Factor
 from rowsift_services.modeling.gradients.layers import Layers
 from rowsift_services.modeling.gradients.loss_gradient import LossGradient
-from rowsift_services.modeling.gradients.operations import Recipe, Use
-from rowsift_services.modeling.gradients.tracking import Source, Tracker
+from rowsift_services.modeling.gradients.operations import FactorRecipe, Use
+from rowsift_services.modeling.gradients.tracking import ParameterOrigin, Tracker
 from rowsift_services.modeling.model import LanguageModel
 
 # Is called with a parameter's name, the factors of each of its uses in the network, and the rows' scales.
@@ -103,34 +103,38 @@ class FactorHooks:
     def _on_output(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         for name, parameter in self._watched.plain[layer].items():
             use = Use(parameter, output, self._batch_layout)
-            output = self._tap(output, [Source(name)], partial(layers.recipe_for, layer, use, *inputs))
+            output = self._tap(output, [ParameterOrigin(name)], partial(layers.recipe_for, layer, use, *inputs))
         return output
 
-    def _tap(self, output: Tensor, sources: Sequence[Source], make_recipe: Callable[[], Recipe]) -> Tensor:
-        """Return an output, such that the backward pass makes its sources' factors before it enters the operation."""
+    def _tap(
+        self, output: Tensor, origins: Sequence[ParameterOrigin], make_recipe: Callable[[], FactorRecipe]
+    ) -> Tensor:
+        """Return an output, such that the backward pass makes its origins' factors before it enters the operation."""
         if not torch.is_grad_enabled():
             return output
         try:
             recipe = make_recipe()
         except (NoRuleError, TypeError) as error:
             # It matters only if a gradient comes. None does when DoRA runs a layer just to measure its weight.
-            return _Tap.apply(output, self._anchor, partial(self._refuse, sources, str(error)))
+            return _Tap.apply(output, self._anchor, partial(self._refuse, origins, str(error)))
         # A checkpointed block runs again in the backward pass. It must save the same tensors, but is no further use.
         if not self._is_going_back:
-            self._uses_waiting.update(source.name for source in sources)
-        on_gradient = partial(self._on_gradient, sources, recipe.make_factor)
+            self._uses_waiting.update(origin.name for origin in origins)
+        on_gradient = partial(self._on_gradient, origins, recipe.make_factor)
         return _Tap.apply(output, self._anchor, on_gradient, *(tensor.detach() for tensor in recipe.held))
 
-    def _on_gradient(self, sources: Sequence[Source], make_factor: Callable[..., Factor], *tensors: Tensor) -> None:
+    def _on_gradient(
+        self, origins: Sequence[ParameterOrigin], make_factor: Callable[..., Factor], *tensors: Tensor
+    ) -> None:
         pulled: list[Factor] = []
         with suppress_rule_errors() if self._probing else nullcontext():
             factor = make_factor(*tensors)
-            pulled = [source.pull_back(factor) for source in sources]
+            pulled = [origin.pull_back(factor) for origin in origins]
         if not pulled:
-            self._refuse(sources, "its rule failed")
+            self._refuse(origins, "its rule failed")
             return
-        for source, own_factor in zip(sources, pulled, strict=True):
-            name = source.name
+        for origin, own_factor in zip(origins, pulled, strict=True):
+            name = origin.name
             if name in self._failed:
                 continue
             self._uses_done[name].append(own_factor)
@@ -138,14 +142,14 @@ class FactorHooks:
             if not self._uses_waiting[name]:
                 self._on_factors(name, self._uses_done.pop(name), self._row_scales)
 
-    def _refuse(self, sources: Sequence[Source], reason: str, *_tensors: Tensor) -> None:
+    def _refuse(self, origins: Sequence[ParameterOrigin], reason: str, *_tensors: Tensor) -> None:
         """Report that a gradient has come to a use with no rule."""
         if not self._probing:
-            raise NoRuleError(f"{sources[0].name} is used in a way that the probe did not meet: {reason}")
-        for source in sources:
-            self._failed.add(source.name)
-            self._uses_done.pop(source.name, None)
-            self._on_factors(source.name, [], self._row_scales)
+            raise NoRuleError(f"{origins[0].name} is used in a way that the probe did not meet: {reason}")
+        for origin in origins:
+            self._failed.add(origin.name)
+            self._uses_done.pop(origin.name, None)
+            self._on_factors(origin.name, [], self._row_scales)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rowsift_services.modeling.gradients import operations
-from rowsift_services.modeling.gradients.operations import Recipe, Use
+from rowsift_services.modeling.gradients.operations import FactorRecipe, Use
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def expert_layers(network: nn.Module) -> list[nn.Module]:
     return [module for module in named_so if any(own.ndim == 3 for own in module.parameters(recurse=False))]
 
 
-def recipe_for(layer: nn.Module, use: Use, inputs: Tensor) -> Recipe:
+def recipe_for(layer: nn.Module, use: Use, inputs: Tensor) -> FactorRecipe:
     """Return the recipe for one parameter of a plain layer that has just run."""
     if isinstance(layer, nn.Embedding):
         # Gemma's embedding multiplies its output by a constant.

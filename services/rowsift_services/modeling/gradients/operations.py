@@ -4,8 +4,8 @@ A model's layers differ without end, but they use their parameters in only a few
 parameter is broadcast over the tokens; a router is a linear map; experts are a grouped product. To put another way on
 the fast path, add a rule to `RULES`. The probe checks it on every model.
 
-A rule is called in the forward pass, with a `Use` and then the operation's own arguments. Its `Recipe` is carried out
-in the backward pass. The recipe's function must not keep any activation itself, or checkpointing could not free it.
+A rule is called in the forward pass, with a `Use` and then the operation's own arguments. It returns a recipe, which is
+carried out in the backward pass. The recipe's function must keep no activation, or checkpointing could not free it.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ from rowsift_services.modeling.precision import upcast
 _SMALL_TABLE = 4096
 
 
-class Recipe(NamedTuple):
+class FactorRecipe(NamedTuple):
     """How to make the factor of one use, once the gradient at its output is known."""
 
     # Is called with that gradient, and then with `held`.
@@ -47,7 +47,7 @@ class Use:
             raise NoRuleError("the parameter is given as another argument than expected")
 
 
-def linear(use: Use, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Recipe:
+def linear(use: Use, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> FactorRecipe:
     """Give the rule for `input @ weight.T + bias`."""
     if use.operand is bias:
         return _broadcast(use)
@@ -55,7 +55,7 @@ def linear(use: Use, input: Tensor, weight: Tensor, bias: Tensor | None = None) 
     return _outer(use, input, transposed=False)
 
 
-def transposed_linear(use: Use, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Recipe:
+def transposed_linear(use: Use, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> FactorRecipe:
     """Give the rule for `input @ weight + bias`."""
     if use.operand is bias:
         return _broadcast(use)
@@ -65,7 +65,7 @@ def transposed_linear(use: Use, input: Tensor, weight: Tensor, bias: Tensor | No
 
 def embedding(
     use: Use, input: Tensor, weight: Tensor, padding_idx: int | None = None, *, scale: Tensor | float = 1, **_: object
-) -> Recipe:
+) -> FactorRecipe:
     """Give the rule for looking up ids in a table, and multiplying the result by a constant `scale`."""
     use.must_be(weight)
     axis = use.batch.token_axis(use.output)
@@ -80,10 +80,10 @@ def embedding(
             gradient = gradient * (ids != padding_id)[:, None]
         return Lookup(ids, gradient * scale, layout)
 
-    return Recipe(make_factor, (input,))
+    return FactorRecipe(make_factor, (input,))
 
 
-def _outer(use: Use, inputs: Tensor, *, transposed: bool) -> Recipe:
+def _outer(use: Use, inputs: Tensor, *, transposed: bool) -> FactorRecipe:
     if use.operand.ndim != 2 or inputs.shape[:-1] != use.output.shape[:-1]:
         raise NoRuleError("the product is not that of a matrix with each token")
     axis = use.batch.token_axis(use.output)
@@ -94,10 +94,10 @@ def _outer(use: Use, inputs: Tensor, *, transposed: bool) -> Recipe:
         inputs = axis.vectors(inputs)
         return Outer(inputs, gradient, layout, transposed=True) if transposed else Outer(gradient, inputs, layout)
 
-    return Recipe(make_factor, (inputs,))
+    return FactorRecipe(make_factor, (inputs,))
 
 
-def _broadcast(use: Use, slope: Callable[..., Tensor] | None = None, *held: Tensor) -> Recipe:
+def _broadcast(use: Use, slope: Callable[..., Tensor] | None = None, *held: Tensor) -> FactorRecipe:
     """Give the rule for an operand that is repeated over the tokens, and acts on the output entry by entry.
 
     `slope` gives the output's derivative by the operand, from `held`. With none, that is 1.
@@ -117,27 +117,27 @@ def _broadcast(use: Use, slope: Callable[..., Tensor] | None = None, *held: Tens
             terms = terms.sum(repeated_axes, keepdim=True, dtype=torch.promote_types(terms.dtype, torch.float32))
         return Dense(layout.sum_by_row(axis.to_front(terms)).reshape(-1, *shape))
 
-    return Recipe(make_factor, held)
+    return FactorRecipe(make_factor, held)
 
 
-def _matrix_product(use: Use, first: Tensor, second: Tensor) -> Recipe:
+def _matrix_product(use: Use, first: Tensor, second: Tensor) -> FactorRecipe:
     """Give the rule for `inputs @ weight`, or for `weight @ inputs` with inputs that are [lines, width, tokens]."""
     if use.operand is second or second.ndim != 3:
         return transposed_linear(use, first, second)
     make_factor, held = _outer(replace(use, output=use.output.mT), second.mT, transposed=False)
-    return Recipe(lambda gradient, inputs: make_factor(gradient.mT, inputs), held)
+    return FactorRecipe(lambda gradient, inputs: make_factor(gradient.mT, inputs), held)
 
 
-def _add(use: Use, _first: Tensor, _second: Tensor) -> Recipe:
+def _add(use: Use, _first: Tensor, _second: Tensor) -> FactorRecipe:
     return _broadcast(use)
 
 
-def _expand(use: Use, values: Tensor, *_sizes: object) -> Recipe:
+def _expand(use: Use, values: Tensor, *_sizes: object) -> FactorRecipe:
     use.must_be(values)
     return _broadcast(use)
 
 
-def _multiply(use: Use, first: Tensor, second: Tensor) -> Recipe:
+def _multiply(use: Use, first: Tensor, second: Tensor) -> FactorRecipe:
     return _broadcast(use, lambda other: other, second if use.operand is first else first)
 
 
@@ -148,7 +148,7 @@ def _layer_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
-) -> Recipe:
+) -> FactorRecipe:
     if use.operand is bias:
         return _broadcast(use)
     use.must_be(weight)
@@ -157,12 +157,12 @@ def _layer_norm(
 
 def _rms_norm(
     use: Use, input: Tensor, normalized_shape: list[int], weight: Tensor | None = None, eps: float | None = None
-) -> Recipe:
+) -> FactorRecipe:
     use.must_be(weight)
     return _broadcast(use, lambda inputs: nn.functional.rms_norm(inputs, normalized_shape, eps=eps), input)
 
 
-def _index(use: Use, table: Tensor, ids: Tensor) -> Recipe:
+def _index(use: Use, table: Tensor, ids: Tensor) -> FactorRecipe:
     """Give the rule for `table[ids]`, which is how experts get their biases and scales."""
     use.must_be(table)
     if not isinstance(ids, Tensor) or ids.dtype == torch.bool or table.ndim > 2:
@@ -179,7 +179,7 @@ def _index(use: Use, table: Tensor, ids: Tensor) -> Recipe:
         outer = Outer(one_hot, axis.to_front(gradient).reshape(len(ids), -1), layout)
         return Dense(outer.form(slice(None), shape).reshape(-1, *shape))
 
-    return Recipe(make_factor, (ids,))
+    return FactorRecipe(make_factor, (ids,))
 
 
 def _convolve(
@@ -191,7 +191,7 @@ def _convolve(
     padding: int | tuple[int] = 0,
     dilation: int | tuple[int] = 1,
     groups: int = 1,
-) -> Recipe:
+) -> FactorRecipe:
     """Give the rule for a convolution over [lines, channels, tokens] in which each channel has a filter of its own."""
     stride, padding, dilation = (size if isinstance(size, int) else size[0] for size in (stride, padding, dilation))
     is_depthwise = stride == 1 and groups == input.shape[1] == len(weight)
@@ -199,7 +199,7 @@ def _convolve(
         raise NoRuleError("the convolution mixes channels or rows")
     layout = use.batch.layout(len(input))
     if use.operand is bias:
-        return Recipe(lambda gradient: Dense(layout.sum_by_row(upcast(gradient).sum(-1))))
+        return FactorRecipe(lambda gradient: Dense(layout.sum_by_row(upcast(gradient).sum(-1))))
     use.must_be(weight)
     shifts = range(0, dilation * weight.shape[-1], dilation)
 
@@ -209,29 +209,31 @@ def _convolve(
         by_tap = [torch.linalg.vecdot(gradient, padded.narrow(-1, shift, gradient.shape[-1])) for shift in shifts]
         return Dense(layout.sum_by_row(torch.stack(by_tap, -1)[:, :, None]))
 
-    return Recipe(make_factor, (input,))
+    return FactorRecipe(make_factor, (input,))
 
 
-def _grouped_product(use: Use, inputs: Tensor, weights: Tensor, *_offsets: object, **_options: object) -> Recipe:
+def _grouped_product(use: Use, inputs: Tensor, weights: Tensor, *_offsets: object, **_options: object) -> FactorRecipe:
     """Give the rule for visits that are sorted by expert, [visits, m], times their experts, [experts, m, n]."""
     use.must_be(weights)
     routing = use.batch.token_axis(use.output).routing
     if routing is None:
         raise NoRuleError("the grouped product is outside a layer of experts")
-    return Recipe(lambda gradient, inputs: Routed(inputs, gradient, routing), (inputs,))
+    return FactorRecipe(lambda gradient, inputs: Routed(inputs, gradient, routing), (inputs,))
 
 
-def _batched_product(use: Use, inputs: Tensor, weights: Tensor) -> Recipe:
+def _batched_product(use: Use, inputs: Tensor, weights: Tensor) -> FactorRecipe:
     """Give the rule for experts that are each given every token, [experts, tokens, m], as Llama 4's are."""
     use.must_be(weights)
     expert_count, token_count, _ = inputs.shape
     choices = torch.arange(expert_count, device=inputs.device).expand(token_count, -1)
     routing = Routing.from_choices(choices, expert_count, use.batch.layout(choices.numel()), stable=True)
-    return Recipe(lambda gradient, inputs: Routed(inputs.flatten(0, 1), gradient.flatten(0, 1), routing), (inputs,))
+    return FactorRecipe(
+        lambda gradient, inputs: Routed(inputs.flatten(0, 1), gradient.flatten(0, 1), routing), (inputs,)
+    )
 
 
 # By the name of torch's function or method.
-RULES: dict[str, Callable[..., Recipe]] = {
+RULES: dict[str, Callable[..., FactorRecipe]] = {
     "linear": linear,
     "matmul": _matrix_product,
     "embedding": embedding,

@@ -19,12 +19,12 @@ from torch import Tensor
 from rowsift_services.modeling.gradients import operations, pullbacks
 from rowsift_services.modeling.gradients.batch_layout import BatchLayout, NoRuleError
 from rowsift_services.modeling.gradients.factors import Factor
-from rowsift_services.modeling.gradients.operations import Recipe, Use
+from rowsift_services.modeling.gradients.operations import FactorRecipe, Use
 from rowsift_services.modeling.library_internals import without_tensor_subclasses
 
 
 @dataclass(frozen=True)
-class Source:
+class ParameterOrigin:
     """A parameter that an operand is computed from."""
 
     name: str
@@ -39,9 +39,9 @@ class Source:
         return pullbacks.at_parameter(pulled)
 
 
-# Is called with an operation's output, an operand's sources, and the function that gives the recipe for the operand's
+# Is called with an operation's output, an operand's origins, and the function that gives the recipe for the operand's
 # factor. It returns the output that the model should go on with.
-Tap = Callable[[Tensor, Sequence[Source], Callable[[], Recipe]], Tensor]
+Tap = Callable[[Tensor, Sequence[ParameterOrigin], Callable[[], FactorRecipe]], Tensor]
 
 
 class Tracker:
@@ -58,14 +58,14 @@ class Tracker:
         classes = [type(tensor) for tensor in tensors]
         try:
             for name, parameter in parameters.items():
-                self._track(parameter, [Source(name)])
+                self._track(parameter, [ParameterOrigin(name)])
             for constant in constants:
                 self._track(constant, [])
             yield
         finally:
             for tensor, own_class in zip(tensors, classes, strict=True):
                 tensor.__class__ = own_class
-                for attribute in ("tracker", "sources"):
+                for attribute in ("tracker", "origins"):
                     vars(tensor).pop(attribute, None)
 
     def observe(
@@ -77,30 +77,30 @@ class Tracker:
         if isinstance(output, _Tracked):
             # This is the operand itself, as from a cast to its own precision. peft scales an adapter in place.
             if name == "mul_" and isinstance(args[1], int | float):
-                output.sources = _sources_of_step("mul", torch.mul, args, kwargs)
+                output.origins = _origins_of_step("mul", torch.mul, args, kwargs)
             return output
         if _ignores_values(name, arguments[0]):
             return output
         if name != "expand" and all(map(_is_constant, arguments)):
-            self._track(output, _sources_of_step(name, function, args, kwargs))
+            self._track(output, _origins_of_step(name, function, args, kwargs))
             return output
         rule = operations.RULES.get(name, partial(_no_rule, name))
         for operand in arguments:
-            if isinstance(operand, _Tracked) and operand.sources:
+            if isinstance(operand, _Tracked) and operand.origins:
                 use = Use(operand, output, self._batch)
-                output = self._tap(output, operand.sources, partial(rule, use, *args, **kwargs))
+                output = self._tap(output, operand.origins, partial(rule, use, *args, **kwargs))
         return output
 
-    def _track(self, tensor: Tensor, sources: list[Source]) -> None:
+    def _track(self, tensor: Tensor, origins: list[ParameterOrigin]) -> None:
         tensor.__class__ = _tracked_class(type(tensor))
-        vars(tensor).update(tracker=self, sources=sources)
+        vars(tensor).update(tracker=self, origins=origins)
 
 
 class _Tracked(Tensor):
     """A parameter, or a value that is computed from parameters alone, which reports the operations on it."""
 
     tracker: Tracker
-    sources: list[Source]
+    origins: list[ParameterOrigin]
 
     @classmethod
     def __torch_function__(
@@ -128,16 +128,16 @@ def _tracked_class(own_class: type[Tensor]) -> type[Tensor]:
     return type(f"Tracked{own_class.__name__}", (own_class, _Tracked), members)
 
 
-def _sources_of_step(
+def _origins_of_step(
     name: str, function: Callable[..., Tensor], args: Sequence[object], kwargs: Mapping[str, object]
-) -> list[Source]:
-    """Return the sources of a step's result."""
-    sources = []
+) -> list[ParameterOrigin]:
+    """Return the origins of a step's result."""
+    origins = []
     for position, operand in enumerate(args[:1] if name in pullbacks.COPIES else args):
-        if isinstance(operand, _Tracked) and operand.sources:
+        if isinstance(operand, _Tracked) and operand.origins:
             step = pullbacks.for_step(name, function, args, kwargs, position)
-            sources += [Source(source.name, (step, *source.steps)) for source in operand.sources]
-    return sources
+            origins += [ParameterOrigin(origin.name, (step, *origin.steps)) for origin in operand.origins]
+    return origins
 
 
 def _name(function: Callable[..., object]) -> str:
@@ -164,5 +164,5 @@ def _is_constant(argument: object) -> bool:
     return argument.is_floating_point() and argument.ndim <= 1
 
 
-def _no_rule(name: str, *_args: object, **_kwargs: object) -> Recipe:
+def _no_rule(name: str, *_args: object, **_kwargs: object) -> FactorRecipe:
     raise NoRuleError(f"{name} has no rule")
