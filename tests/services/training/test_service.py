@@ -82,3 +82,18 @@ def test_an_error_in_the_training_process_reaches_the_user(client, model, tmp_pa
 def test_bad_settings_are_named(client, model, settings, message):
     with pytest.raises(InputError, match=message):
         client.train(ROWS, model, **settings)
+
+
+@pytest.mark.long
+def test_two_processes_tune_a_bfloat16_model_in_full_and_save_it_in_float32(client, tmp_path):
+    base = support.save_model(tmp_path / "base", "mixtral")
+    support.network("mixtral").bfloat16().save_pretrained(base)
+    settings = {"tuning": "full", "precision": "bfloat16", "learning_rate": 0.003, "epochs": 8}
+    two = client.train(ROWS, base, output=tmp_path / "two", workers=2, **settings)
+    alone = client.train(ROWS, base, output=tmp_path / "one", fresh=True, **settings)
+    assert two.summary["last_loss"] == pytest.approx(alone.summary["last_loss"], rel=0.03)
+    assert mean_loss(support.load_plainly(tmp_path / "two")) < two.summary["last_loss"] * 1.03
+    assert (tmp_path / "two/config.json").read_text() == (tmp_path / "one/config.json").read_text()
+    weights = safetensors.torch.load_file(tmp_path / "two/model.safetensors")
+    assert weights.keys() == safetensors.torch.load_file(base / "model.safetensors").keys()
+    assert all(weight.ne(weight.bfloat16()).any() for weight in weights.values())
