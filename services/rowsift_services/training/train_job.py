@@ -50,7 +50,7 @@ class TrainSpec(Spec):
 
     data: DatasetId
     model: ModelId
-    settings: Settings = Field(default_factory=Settings)
+    settings: Settings = Settings()
     precision: Precision = "auto"
     quantization: Annotated[Quantization | None, OmitWhen(None)] = None
     encoding: Encoding = Encoding()
