@@ -222,6 +222,8 @@ class Pod(threading.Thread):
             for name, value in self._variables(container).items()
         }
         values |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "TMPDIR": mounts["/tmp"]}
+        # The nodes' GPUs exist only on paper.
+        values |= {"CUDA_VISIBLE_DEVICES": ""}
         values |= {"PYTHONPATH": f"{ROOT}/clients:{ROOT}/services"}
         if account := mounts.get("/var/run/secrets/kubernetes.io/serviceaccount"):
             values["KUBECONFIG"] = f"{account}/kubeconfig"

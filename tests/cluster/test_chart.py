@@ -179,6 +179,13 @@ def test_services_that_start_gpu_pods_are_told_the_gpus_size(plane):
     assert sizes() == sizes("--set=workers.gpuMemoryGB=80,workers.gpus=0") == {}
 
 
+def test_the_operator_can_choose_the_cpu_for_every_pod(plane):
+    pods = pods_of(render(plane, "--set=env.CUDA_VISIBLE_DEVICES="))
+    for name in (*SERVICES, "worker"):
+        variables = pods[name]["containers"][0]["env"]
+        assert [variable["value"] for variable in variables if variable["name"] == "CUDA_VISIBLE_DEVICES"] == [""]
+
+
 def test_the_sidecar_serves_the_default_presets_base_with_the_operators_variables(plane):
     (sidecar,) = pods_of(render(plane, "--set=envFrom[0].secretRef.name=proxy"))["variantgen"]["initContainers"]
     assert sidecar["command"][:3] == ["vllm", "serve", _sage._PRESETS["cpu"].model]

@@ -133,7 +133,7 @@ volumeMounts:
       name: {{ $.Values.hub.existingSecret | default (printf "%s-secrets" (include "rowsift.name" $)) }}
       key: HF_TOKEN
       optional: {{ not $.Values.hub.existingSecret }}
-{{- range $name, $value := $.Values.env }}
+{{- range $name, $value := (last . | empty | ternary (omit $.Values.env "CUDA_VISIBLE_DEVICES") $.Values.env) }}
 - {name: {{ quote $name }}, value: {{ include "rowsift.text" $value }}}
 {{- end }}
 {{- end -}}
