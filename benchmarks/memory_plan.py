@@ -1,6 +1,6 @@
 """Compares the memory planner's expected peak with the peak resident memory of real jobs on a CPU. It needs Linux.
 
-    python -m benchmarks.memory_plan [--models NAME...] [--jobs train score eval fusion trace] [--tokens N] [--cap SIZE]
+    python -m benchmarks.memory_plan [--models NAME...] [--jobs JOB...] [--tokens N] [--cap SIZE]
 
 Each job runs on a new server with an empty store. Its peak is the kernel's count for the process that held the model.
 """
@@ -28,7 +28,6 @@ from rowsift_services.scoring.score_job import ScoreSpec
 from rowsift_services.training.train_job import TrainSpec
 
 MODELS = ("EleutherAI/pythia-70m", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M")
-_ROWS = 2
 # No tokenizer needs so many characters for a token of English.
 _CHARACTERS_PER_TOKEN = 6
 
@@ -38,12 +37,15 @@ class Job(NamedTuple):
 
     run: Callable[..., rowsift.Artifact[Any]]
     describe: Callable[[Store, Mapping[str, Any], ExecutionSettings], JobMemory[Workload]]
+    rows: int = 2
 
 
 def _scoring(method: str) -> Job:
     return Job(
         lambda client, rows, model, **options: client.score(rows, rows[:1], model, method=method, **options),
         lambda store, spec, execution: score_memory(store, ScoreSpec(**spec), registry.build(method, {}), execution),
+        # The references' gradients are mapped from a file, so they are all resident only from the second batch on.
+        rows=4,
     )
 
 
@@ -68,11 +70,11 @@ JOBS = {
 }
 
 
-def long_rows(tokens: int) -> data.Rows:
+def long_rows(count: int, tokens: int) -> data.Rows:
     """Return rows of web text that are each longer than some number of tokens."""
     text = " ".join(row["text"] for row in data.read("web/c4_sample.jsonl"))
     size = _CHARACTERS_PER_TOKEN * tokens
-    return [{"text": text[number * size : (number + 1) * size]} for number in range(_ROWS)]
+    return [{"text": text[number * size : (number + 1) * size]} for number in range(count)]
 
 
 def measure(job: Job, model: str, tokens: int, cap: int | None) -> tuple[Plan[Workload], int]:
@@ -80,7 +82,7 @@ def measure(job: Job, model: str, tokens: int, cap: int | None) -> tuple[Plan[Wo
     with tempfile.TemporaryDirectory() as folder:
         with memory.LargestPeak() as peak, rowsift.connect(store=folder, progress=False) as client:
             options = {"max_length": tokens, "precision": "float32", "device_memory": cap}
-            result = job.run(client, long_rows(tokens), model, **options)
+            result = job.run(client, long_rows(job.rows, tokens), model, **options)
         described = job.describe(Store(folder), result.spec, ExecutionSettings(device_memory=cap) if cap else {})
         device = devices.for_request(cap, in_workers=False)
         assert device

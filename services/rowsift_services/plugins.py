@@ -370,6 +370,13 @@ class Method:
         """
         return columns * gradient_bytes(shapes) if self.needs_gradients and self.in_blocks else 0
 
+    def host_bytes(self, shapes: Shapes, rows: int | None) -> int:
+        """Return the most bytes of the host's memory that it needs between passes, as to fit a model.
+
+        `rows` counts the pool and the references, if that is known. On a CPU, Rowsift plans with this too.
+        """
+        return 0
+
     def depends_on(self) -> str:
         """Return anything outside the request that the scores depend on, such as the digest of a file that is read.
 

@@ -98,6 +98,7 @@ class TrainSpec(Spec):
             tuning=settings.tuning,
             lora_rank=settings.lora_rank,
             lora_modules=settings.lora_modules,
+            lora_dropout=settings.lora_dropout,
             batch_size=settings.batch_size,
             has_dropout=has_dropout,
             processes=execution.get("workers", 1),

@@ -66,6 +66,15 @@ def test_the_activations_are_those_that_autograd_keeps(architecture, tmp_path):
     assert 128 * sum(block.kept for block in blocks) == pytest.approx(saved_by_autograd(network, 128), rel=0.1)
 
 
+def test_dropout_on_a_cpu_keeps_attention_s_matrices(tmp_path):
+    folder = catalog.save(tmp_path, "gpt2", attn_pdrop=0.1, resid_pdrop=0.1)
+    network = load_causal_lm(folder, None, LoadSpec("float32")).train()
+    footprint = Footprint(folder, None, None, is_classifier=False)
+    on_cpu, fused = (footprint.blocks("float32", 256, kind) for kind in ("training on a CPU", "training"))
+    assert 256 * sum(block.kept for block in on_cpu) == pytest.approx(saved_by_autograd(network, 256), rel=0.1)
+    assert on_cpu[0].kept > 2 * fused[0].kept
+
+
 def test_the_cache_is_the_keys_and_values_of_each_layer(llama):
     blocks = Footprint.shared(llama, None, None, False).blocks("bfloat16", 2048, "caching")
     layers, key_heads, head_width = 32, 8, 128
@@ -159,9 +168,9 @@ def test_a_job_that_may_just_fit_is_tried_unless_a_cpu_s_cap_forbids_it(llama):
 
 
 def test_references_go_in_as_few_even_blocks_as_fit(llama):
-    # One column takes 0.87 GB.
+    # One column takes 0.87 GB, and the weights 16 GB.
     workload = GradientScoring(precision="bfloat16", parameters=r"layers\.3\.", columns=100)
-    assert [on_gpu(llama, size).plan(workload).block for size in (141, 80, 40)] == [100, 50, 17]
+    assert [on_gpu(llama, size).plan(workload).block for size in (141, 80, 40)] == [100, 50, 20]
     assert on_gpu(llama, 80).plan(replace(workload, block=3)).block == 3
     assert on_gpu(llama, 80).largest_block(workload, most_bytes=9 * GB) == 10
 

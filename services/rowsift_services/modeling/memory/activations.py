@@ -20,8 +20,10 @@ from rowsift_services.modeling.library_internals import (
     tree_leaves,
 )
 
-# A forward pass alone, one that fills a cache of keys and values, or a forward and a backward pass.
-PassKind = Literal["forward", "caching", "backward"]
+# A forward pass alone; one that fills a cache of keys and values; a forward and a backward pass; and the same with
+# dropout, which on a CPU also keeps attention from being fused.
+PassKind = Literal["forward", "caching", "backward", "training", "training on a CPU"]
+_WITHOUT_GRADIENTS = ("forward", "caching")
 # The keys and values of a usual block, as a share of the inputs and outputs of its matrices.
 _GUESSED_CACHE_SHARE = 0.05
 
@@ -50,7 +52,7 @@ def _guess_blocks(network: PreTrainedModel, kind: PassKind) -> list[BlockMemory]
     for block in transformer_blocks(network) or [network]:
         matrices = [parameter for parameter in block.parameters() if parameter.ndim > 1]
         sides = sum(sum(matrix.shape[-2:]) * matrix.element_size() for matrix in matrices)
-        kept = {"forward": 0, "caching": _GUESSED_CACHE_SHARE * sides, "backward": 1.5 * sides}[kind]
+        kept = {"forward": 0, "caching": _GUESSED_CACHE_SHARE * sides}.get(kind, 1.5 * sides)
         memories.append(BlockMemory(kept, kept + sides / 2))
     return memories
 
@@ -69,10 +71,11 @@ def _run_blocks(network: PreTrainedModel, length: int, kind: PassKind) -> list[B
         memories.append(memory)
         return output
 
+    network.train(kind.startswith("training"))
     with ExitStack() as stack:
         for block in blocks:
             stack.enter_context(_with_forward(block, partial(run, _signature(block), block.forward)))
-        with torch.no_grad(), _AsOnDevice(), counter:
+        with torch.no_grad(), _AsOnDevice(fuses_dropout=kind != "training on a CPU"), counter:
             network(input_ids=torch.zeros(1, length, dtype=torch.long, device="meta"), use_cache=kind == "caching")
     return memories
 
@@ -81,13 +84,14 @@ def _measure(
     forward: Callable[[Tensor], object], states: Tensor, counter: "_LiveBytes", kind: PassKind
 ) -> tuple[BlockMemory, object]:
     """Run a block on some states, and return its memory with its output."""
-    states = states.detach().requires_grad_(kind == "backward")
+    has_gradients = kind not in _WITHOUT_GRADIENTS
+    states = states.detach().requires_grad_(has_gradients)
     start = counter.peak = counter.live
-    with torch.set_grad_enabled(kind == "backward"):
+    with torch.set_grad_enabled(has_gradients):
         output = forward(states)
     kept = counter.live - start
     new_states = tree_leaves(output)[0]
-    if kind == "backward":
+    if has_gradients:
         torch.autograd.grad(new_states, states, torch.empty_like(new_states))
     else:
         # The next block's output takes its place.
@@ -153,6 +157,10 @@ class _LiveBytes(TorchDispatchMode):
 class _AsOnDevice(TorchFunctionMode):
     """Makes attention take the memory that it does on a real device, where it is fused and may need no mask."""
 
+    def __init__(self, *, fuses_dropout: bool) -> None:
+        super().__init__()
+        self._fuses_dropout = fuses_dropout
+
     def __torch_function__(
         self,
         function: Callable[..., object],
@@ -160,16 +168,17 @@ class _AsOnDevice(TorchFunctionMode):
         args: Sequence[Tensor] = (),
         kwargs: Mapping[str, Tensor] | None = None,
     ) -> object:
+        kwargs = kwargs or {}
         name = getattr(function, "__name__", "")
         if name == "all" and len(args) == 1 and not kwargs:
             # transformers asks whether all the tokens are of one row, and builds a mask if they are not.
             return torch.tensor(True)
-        if name == "scaled_dot_product_attention":
+        if name == "scaled_dot_product_attention" and (self._fuses_dropout or not kwargs.get("dropout_p")):
             query, key, value = args[:3]
-            mask = (kwargs or {}).get("attn_mask")
+            mask = kwargs.get("attn_mask")
             # A kernel takes a mask as numbers to add.
             return _AttentionShapes.apply(query, key, value, None if mask is None else mask.to(query.dtype))
-        return function(*args, **kwargs or {})
+        return function(*args, **kwargs)
 
 
 class _AttentionShapes(torch.autograd.Function):

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from rowsift_services.modeling.memory.activations import BlockMemory
+from rowsift_services.modeling.memory.activations import BlockMemory, PassKind
 from rowsift_services.modeling.memory.footprint import Footprint, count_weights
 from rowsift_services.modeling.memory.plans import EXACT_PARTS, DeviceMemory, MemorySettings
 from rowsift_services.modeling.memory.workloads import GradientScoring, Inference, Training, Workload
@@ -83,7 +83,10 @@ class Estimate:
         footprint = self.footprint
         tokens = self._tokens()
         blocks = footprint.blocks(self.precision, workload.longest_row, "forward")
-        states = tokens * self._state_bytes * (len(blocks) + 2 if workload.reads_all_layers else 2)
+        states = 2 * tokens * self._state_bytes
+        if workload.reads_all_layers:
+            # The batch's own, and copies for the row that is being read and the one before it.
+            states += (tokens + 2 * workload.longest_row) * self._state_bytes * (len(blocks) + 1)
         yield {**self._weights(), "activations": states + tokens * _largest_peak(blocks)}
         if workload.generates:
             tokens = self._tokens(_GENERATION_FACTOR * self.settings.batch_tokens)
@@ -124,7 +127,8 @@ class Estimate:
         tokens = self._tokens()
 
         # The probe compares one parameter's gradient at a time with a copy in float32.
-        copies = 2 if footprint.is_head_tied and includes_head else 1
+        has_experts = any(len(shape) > 2 and math.prod(shape) == largest_count for shape in shapes.values())
+        copies = 2 if has_experts or (footprint.is_head_tied and includes_head) else 1
         yield {**self._weights(), "one layer's gradient": largest_count * (copies * self._value_bytes + _FLOAT32)}
 
         # The logits' gradient takes their place, unless the model does more to them after its head.
@@ -138,10 +142,18 @@ class Estimate:
         if workload.method.held_bytes(shapes, 1) >= _FLOAT32 * largest_count:
             # The method works on whole gradients, and not on projections of them.
             in_block = self._product_workspace(min(largest_count, footprint.largest_parameter_in_block))
-            at_head = max(self._product_workspace(largest_count), _FLOAT32 * logit_count) if includes_head else 0
+            if includes_head:
+                # The gradients of a tied head are never formed.
+                is_formed = self.block > 1 or not footprint.is_head_tied
+                workspace = (
+                    self._product_workspace(largest_count) if is_formed else self._autocast_bytes * largest_count
+                )
+                at_head = max(workspace, _FLOAT32 * logit_count)
         yield {**held, "activations": kept, "logits": logits, "one layer's gradient": at_head}
         activations = kept + self._backward_workspace(tokens)
         yield {**held, "activations": activations, "logits": logits, "one layer's gradient": in_block}
+        if not self.device.is_gpu:
+            yield {**self._weights(), "features": workload.method.host_bytes(shapes, workload.rows)}
         if workload.scores_tokens:
             yield from self._token_scores(workload, held)
 
@@ -225,9 +237,24 @@ class Estimate:
             )
         return {"weights": own_bytes + copies, "optimiser": 3 * own_bytes}
 
+    @cached_property
+    def _blocks_with_gradients(self) -> Sequence[BlockMemory]:
+        workload = self.workload
+        if not isinstance(workload, Training):
+            return self.footprint.blocks(self.precision, workload.longest_row, "backward")
+        kind: PassKind = "training" if self.device.is_gpu else "training on a CPU"
+        blocks = self.footprint.blocks(self.precision, workload.longest_row, kind)
+        if not (workload.tuning == "lora" and workload.lora_dropout):
+            return blocks
+        # Each adapted layer keeps a copy of its input, and a mask. Its inputs are about half of both its sides.
+        shapes, _ = self.footprint.new_lora(workload.lora_rank, workload.lora_modules)
+        inputs = sum(shape[-1] for shape in shapes.values()) / 2 / len(blocks)
+        copies = inputs * (self._value_bytes + (1 if self.device.is_gpu else self._value_bytes))
+        return [BlockMemory(block.kept + copies, block.peak + copies) for block in blocks]
+
     def _kept(self, tokens: int) -> float:
         """Return the activations that exist when a forward pass has ended."""
-        blocks = self.footprint.blocks(self.precision, self.workload.longest_row, "backward")
+        blocks = self._blocks_with_gradients
         state_in_float32 = _FLOAT32 * self.footprint.width
         is_full_tuning = isinstance(self.workload, Training) and self.workload.tuning == "full"
         if self.settings.checkpointing:
@@ -247,7 +274,7 @@ class Estimate:
 
     def _backward_workspace(self, tokens: int) -> float:
         """Return what the backward pass of one block holds besides `_kept`."""
-        blocks = self.footprint.blocks(self.precision, self.workload.longest_row, "backward")
+        blocks = self._blocks_with_gradients
         if self.settings.checkpointing:
             return tokens * _largest_peak(blocks)
         return tokens * max(block.peak - block.kept for block in blocks)

@@ -15,6 +15,9 @@ class HoldsMemory(Protocol):
     def held_bytes(self, shapes: Shapes, columns: int) -> int:
         """Return the bytes that it keeps on the device while it scores some columns in one pass."""
 
+    def host_bytes(self, shapes: Shapes, rows: int | None) -> int:
+        """Return the bytes of the host's memory that it needs between passes."""
+
 
 @dataclass(frozen=True)
 class WholeGradients:
@@ -22,6 +25,9 @@ class WholeGradients:
 
     def held_bytes(self, shapes: Shapes, columns: int) -> int:
         return 4 * columns * sum(math.prod(shape) for shape in shapes.values())
+
+    def host_bytes(self, shapes: Shapes, rows: int | None) -> int:
+        return 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +66,7 @@ class Training(Workload):
     tuning: Literal["lora", "full"] = "lora"
     lora_rank: int = 16
     lora_modules: str = "all-linear"
+    lora_dropout: float = 0
     # The rows in one step.
     batch_size: int = 8
     # How many devices train together.

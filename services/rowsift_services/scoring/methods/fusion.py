@@ -74,10 +74,16 @@ class Fusion(Method):
 
     def held_bytes(self, shapes: Shapes, columns: int) -> int:
         """Return the bytes of the projections, and of the features of the rows that are read at once."""
-        matrices = [shape for shape in shapes.values() if _holds_matrices(shape)]
-        projections = sum(shape[-2] + shape[-1] for shape in matrices) * self.side
-        features = len(matrices) * self.side**2 + _whitening.LAYERS_READ * _MAX_STATE_WIDTH
-        return 4 * (projections + _MAX_ROWS_AT_ONCE * features)
+        projections = sum(shape[-2] + shape[-1] for shape in shapes.values() if _holds_matrices(shape)) * self.side
+        return 4 * (projections + _MAX_ROWS_AT_ONCE * self._feature_count(shapes))
+
+    def host_bytes(self, shapes: Shapes, rows: int | None) -> int:
+        """Return what the fit takes, which is about four copies of the sample's features in float32."""
+        return 4 * 4 * min(rows or self.sample_rows, self.sample_rows) * self._feature_count(shapes)
+
+    def _feature_count(self, shapes: Shapes) -> int:
+        matrix_count = sum(map(_holds_matrices, shapes.values()))
+        return matrix_count * self.side**2 + _whitening.LAYERS_READ * _MAX_STATE_WIDTH
 
     def draw_expert_signs(self, parameter: str, shape: Sequence[int]) -> NDArray[np.int8]:
         """Return the random signs with which a layer's experts' squares, [experts, side, side], are added into one.
