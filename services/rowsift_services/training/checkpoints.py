@@ -200,8 +200,7 @@ class Checkpointer:
         """Copy the parts of the latest whole checkpoint into local files, and return how many there are."""
         whole = [checkpoint for checkpoint, names in self._stored_parts().items() if len(names) == checkpoint.parts]
         if not whole:
-            # Rowsift 0.1.0 kept the same tensors in one record.
-            return int(self._store.read_file(self._handler.job.key("work", "checkpoint"), self._local_path(0)))
+            return 0
         latest = max(whole)
         for rank in range(latest.parts):
             if not self._store.read_file(f"{self._folder}/{latest.part_name(rank)}", self._local_path(rank)):

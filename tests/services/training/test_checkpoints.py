@@ -115,9 +115,9 @@ def test_only_a_checkpoint_with_all_its_parts_from_one_launch_is_resumed(job):
     assert {name: tensor.tolist() for name, tensor in state.items()} == {"weight": [9, 1, 2], "step": 9}
 
 
-def test_the_first_releases_checkpoint_is_resumed_until_there_is_a_later_one(job):
+def test_the_first_releases_checkpoint_is_passed_over(job):
     store_tensors(job, "checkpoint", {"weight": torch.tensor([3.0])})
-    assert resumed_at(job) == 3
+    assert resumed_at(job) is None
     Run(job).advance(6)
     assert resumed_at(job) == 6
 
