@@ -33,7 +33,7 @@ def test_the_doctor_reaches_every_service(release):
     assert done.returncode == 0, findings
     assert {finding["service"] for finding in findings} == set(SERVICES)
     assert {finding["text"] for finding in findings if finding["name"] == "workers"} == {"Kubernetes Jobs"}
-    assert {finding["name"] for finding in findings if finding["level"] == "warning"} == {"device"}
+    assert {finding["level"] for finding in findings} == {"ok"}
 
 
 def test_the_gateway_needs_the_token_and_a_trusted_certificate(release):
