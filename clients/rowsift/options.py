@@ -406,7 +406,7 @@ class FitOptions(GradientOptions, PrecisionOptions, ExecutionOptions, total=Fals
         str | int | None,
         Option("Plan for a GPU of this size, such as 24GB.", when_unset="the server's own device", metavar="SIZE"),
     ]
-    max_length: Annotated[int, Option("Plan for rows of this many tokens.", default=2048, minimum=2)]
+    max_length: Annotated[int, Option("Plan for rows of this many tokens.", default=2048, minimum=1)]
     base_model: Annotated[
         Model | None, Option("An adapter's base model, in place of the one that it names.", metavar="MODEL")
     ]

@@ -285,7 +285,7 @@ class PipelineMethods(ClientBase):
     def fit(self, model: Model, **options: Unpack[FitOptions]) -> FitSummary:
         """Say which commands can run a model in a GPU's memory, and what to change for those that cannot.
 
-        It reads only the model's configuration and tokenizer. The summary has `jobs`, each with its `name`, its
+        It reads none of the model's weights. The summary has `jobs`, each with its `name`, its
         `peak_gb`, whether it `fits`, and the plan for each of its `steps`.
         """
         options = resolve(FitOptions, options)

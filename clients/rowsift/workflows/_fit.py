@@ -84,7 +84,7 @@ class _StepChecker:
         self._options = options
         self._model = run.read_model(model)
         self._rows = run.read_dataset(_STAND_IN_ROWS, "stand-in row", as_is=True)
-        self._running = running_fields(options, encoding_message({}))
+        self._running = running_fields(options, encoding_message({"max_length": options["max_length"]}))
         self._scoring = ScoringConfig(
             method=options["method"],
             options=options["options"],

@@ -76,15 +76,15 @@ def _plan_message(workload: Workload, estimate: pb.MemoryEstimate | None = None)
 
 def _with_rows_of(memory: JobMemory[Workload], tokens: int) -> JobMemory[Workload]:
     """Return the job with rows of a given length in place of its datasets'."""
-    from rowsift_services.modeling.encoding.encoder import Vocabulary
+    from rowsift_services.modeling.loading import configs
 
     if tokens < 2:
-        raise InputError(f"max_length cannot be {tokens}. Give at least 2 tokens.")
+        raise InputError(f"row_tokens cannot be {tokens}. Give at least 2 tokens.")
     workload = memory.workload
     if isinstance(workload, Inference) and workload.is_classifier:
         # It reads long rows in chunks.
         limit = workload.longest_row
     else:
         base, _ = memory.folders()
-        limit = Vocabulary.shared(base, None).context or tokens
+        limit = configs.context_length(configs.read_config(base)) or tokens
     return replace(memory, datasets=(), workload=replace(workload, longest_row=min(tokens, limit)))

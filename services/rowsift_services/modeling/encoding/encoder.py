@@ -18,7 +18,7 @@ from rowsift_services.modeling.encoding.masks import Span
 from rowsift_services.modeling.encoding.rendered import Rendered
 from rowsift_services.modeling.encoding.rendering import Renderer
 from rowsift_services.modeling.encoding.splitting import Splitter, TokenizedText, bare_backend
-from rowsift_services.modeling.loading import adapters
+from rowsift_services.modeling.loading import adapters, configs
 from rowsift_services.modeling.settings import Encoding
 
 _DEFAULT_MAX_LENGTH = 2048
@@ -92,7 +92,7 @@ class Vocabulary:
         # How many tokens have an embedding.
         self.size: int = adapter_size or config.vocab_size
         # The model's window: the most tokens that it can read, if it has a limit.
-        self.context: int | None = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
+        self.context = configs.context_length(config)
 
     @staticmethod
     @lru_cache(maxsize=2)

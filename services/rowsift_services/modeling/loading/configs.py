@@ -17,6 +17,12 @@ def read_config(base: Path) -> PreTrainedConfig:
         raise InputError(f"Cannot load the model's configuration: {cause} Give another model.") from error
 
 
+def context_length(config: PreTrainedConfig) -> int | None:
+    """Return the most tokens that a model can read, if it has a limit."""
+    text_config = config.get_text_config()
+    return getattr(text_config, "max_position_embeddings", getattr(text_config, "max_seq_len", None))
+
+
 def saved_dtype(base: Path) -> torch.dtype | None:
     """Return the precision in which a model's text weights were saved, if its config says."""
     config = read_config(base)
