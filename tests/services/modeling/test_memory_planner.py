@@ -3,8 +3,10 @@
 import shlex
 from dataclasses import replace
 
+import peft
 import pytest
 import torch
+import transformers
 
 from benchmarks import shapes
 from rowsift.errors import PreconditionError
@@ -16,6 +18,7 @@ from rowsift_services.modeling.memory.planner import Planner
 from rowsift_services.modeling.memory.plans import MIN_GRADIENT_BYTES, DeviceMemory, MemorySettings
 from rowsift_services.modeling.memory.workloads import GradientScoring, Inference, Training
 from rowsift_services.modeling.settings import LoadSpec
+from tests import support
 from tests.architectures import catalog
 
 GB = 10**9
@@ -197,3 +200,28 @@ def test_retries_halve_batches_down_to_the_longest_row_before_anything_else():
     ]
     assert reductions(replace(start, has_dropout=True))[0] == (1024, True, False)
     assert [size for size, *_ in reductions(replace(start, has_gradients=False))] == [512, 256, 128, 64]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(target_modules="all-linear", use_dora=True, modules_to_save=["lm_head"]),
+        peft.IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"]),
+    ],
+    ids=["dora", "ia3"],
+)
+def test_an_adapter_s_weights_are_counted_from_its_settings(config, model, tmp_path):
+    plain = support.load_plainly(model)
+    plain_count = sum(parameter.numel() for parameter in plain.parameters())
+    adapted = peft.get_peft_model(plain, config)
+    config.save_pretrained(tmp_path)
+    added_count = sum(parameter.numel() for parameter in adapted.parameters()) - plain_count
+    assert Planner(model, tmp_path, DeviceMemory(GB, is_gpu=True)).plan(Inference()).parts["adapter"] == 4 * added_count
+
+
+def test_a_classifier_is_planned_as_one(tmp_path):
+    folder = support.save_encoder(tmp_path, labels=["bad", "good"])
+    network = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    plan = on_gpu(folder, 24).plan(Inference(is_classifier=True, longest_row=64, checks_precision=True))
+    assert plan.parts["weights"] == 4 * network.num_parameters()
+    assert plan.parts["activations"] > 0

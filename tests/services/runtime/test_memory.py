@@ -1,4 +1,4 @@
-"""A shard that runs out of memory is run again in smaller batches."""
+"""A shard that runs out of memory is run again with smaller settings."""
 
 import numpy as np
 import pytest
@@ -40,6 +40,24 @@ def test_scores_are_the_same_after_running_out_midway(client, server, model, mon
     expected = whole.table()["score"].to_numpy()
     np.testing.assert_allclose(support.stored_scores(again), expected, atol=1e-5 * np.abs(expected).max())
     assert again.notices == ["The device ran out of memory, so the job went on in smaller batches."]
+
+
+def test_checkpointing_follows_when_no_batch_is_small_enough(client, server, model, monkeypatch):
+    whole = client.score(POOL, REFERENCES, method="grad-dot", model=model)
+    forward = LanguageModel._forward
+
+    def forward_if_checkpointed(model, batch, positions):
+        if torch.is_grad_enabled() and not model.checkpointing:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return forward(model, batch, positions)
+
+    monkeypatch.setattr(LanguageModel, "_forward", forward_if_checkpointed)
+    again = support.run_here(
+        ScoreHandler(support.twin_job(Store(server._log.parent), client, whole, "room for one block"), 1)
+    )
+    expected = whole.table()["score"].to_numpy()
+    np.testing.assert_allclose(support.stored_scores(again), expected, atol=1e-5 * np.abs(expected).max())
+    assert "The device ran out of memory, so the job went on with activation checkpointing." in again.notices
 
 
 def test_a_row_that_never_fits_ends_the_job(client, server, model, monkeypatch):
