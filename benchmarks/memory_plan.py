@@ -18,7 +18,7 @@ from rowsift_services.evaluation.evaluate_job import evaluation_memory
 from rowsift_services.fitting import devices
 from rowsift_services.fitting.job_memory import JobMemory
 from rowsift_services.modeling.memory.planner import Planner
-from rowsift_services.modeling.memory.plans import Plan
+from rowsift_services.modeling.memory.plans import JobPlan
 from rowsift_services.modeling.memory.workloads import Workload
 from rowsift_services.runtime.jobs.job import ExecutionSettings
 from rowsift_services.runtime.store.store import Store
@@ -32,7 +32,7 @@ MODELS = ("EleutherAI/pythia-70m", "openai-community/gpt2", "HuggingFaceTB/SmolL
 _CHARACTERS_PER_TOKEN = 6
 
 
-class Job(NamedTuple):
+class MeasuredJob(NamedTuple):
     """How to run one kind of job on some rows, and how to describe its spec to the planner."""
 
     run: Callable[..., rowsift.Artifact[Any]]
@@ -40,8 +40,8 @@ class Job(NamedTuple):
     rows: int = 2
 
 
-def _scoring(method: str) -> Job:
-    return Job(
+def _scoring(method: str) -> MeasuredJob:
+    return MeasuredJob(
         lambda client, rows, model, **options: client.score(rows, rows[:1], model, method=method, **options),
         lambda store, spec, execution: score_memory(store, ScoreSpec(**spec), registry.build(method, {}), execution),
         # The references' gradients are mapped from a file, so they are all resident only from the second batch on.
@@ -51,11 +51,11 @@ def _scoring(method: str) -> Job:
 
 JOBS = {
     # Adam's moments exist only from the second step on.
-    "train": Job(
+    "train": MeasuredJob(
         lambda client, rows, model, **options: client.train(rows, model, epochs=1, batch_size=1, **options),
         lambda store, spec, execution: TrainSpec(**spec).memory(store, execution),
     ),
-    "full": Job(
+    "full": MeasuredJob(
         lambda client, rows, model, **options: client.train(
             rows, model, epochs=1, batch_size=1, tuning="full", **options
         ),
@@ -63,7 +63,7 @@ JOBS = {
     ),
     "score": _scoring("grad-sim"),
     "fusion": _scoring("fusion"),
-    "eval": Job(
+    "eval": MeasuredJob(
         lambda client, rows, model, **options: client.eval(rows, model, mode="loss", **options),
         lambda store, spec, execution: evaluation_memory(store, EvaluateSpec(**spec), execution),
     ),
@@ -77,7 +77,7 @@ def long_rows(count: int, tokens: int) -> data.Rows:
     return [{"text": text[number * size : (number + 1) * size]} for number in range(count)]
 
 
-def measure(job: Job, model: str, tokens: int, cap: int | None) -> tuple[Plan[Workload], int]:
+def measure(job: MeasuredJob, model: str, tokens: int, cap: int | None) -> tuple[JobPlan[Workload], int]:
     """Run a job on rows of some length, and return its plan with its real peak in bytes."""
     with tempfile.TemporaryDirectory() as folder:
         with memory.LargestPeak() as peak, rowsift.connect(store=folder, progress=False) as client:

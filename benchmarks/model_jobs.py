@@ -12,7 +12,7 @@ from rowsift_services.data.tables import DatasetRow
 from rowsift_services.modeling.encoding.encoder import Encoded, Encoder, Vocabulary
 from rowsift_services.modeling.gradients.capture import Gradients
 from rowsift_services.modeling.loading.weights import Network
-from rowsift_services.modeling.memory.plans import Plan
+from rowsift_services.modeling.memory.plans import JobPlan
 from rowsift_services.modeling.memory.workloads import GradientScoring, Inference, Training, Workload
 from rowsift_services.modeling.model import LanguageModel, ignore_progress
 from rowsift_services.modeling.objectives import CROSS_ENTROPY
@@ -33,7 +33,7 @@ class PlannedJob:
     """A model's folder, and the plan under which to run it."""
 
     folder: Path
-    plan: Plan[Workload]
+    plan: JobPlan[Workload]
     # None is the GPU if there is one.
     device: str | None = None
     on_loaded: Callable[[], None] = lambda: None

@@ -15,7 +15,7 @@ from typing import Any
 
 import rowsift
 from benchmarks import data, memory
-from benchmarks.peers.jobs import Workload
+from benchmarks.peers.jobs import PeerWorkload
 from benchmarks.peers.processes import ToolProcess
 
 # The shape of pythia-70m.
@@ -54,9 +54,9 @@ def efficiency(runs: int) -> Iterator[str]:
     rows = data.web_pairs(34)
     # Three products for each block weight and token, two for each head weight and target, and causal attention.
     operations = 6 * _BLOCK_WEIGHTS * tokens + 4 * _HEAD_WEIGHTS * tokens / 2 + 6 * tokens**2 * _WIDTH * _LAYERS
-    job = Workload("dot", data.MODEL, rows[2:], rows[:2], _LINEAR)
+    job = PeerWorkload("dot", data.MODEL, rows[2:], rows[:2], _LINEAR)
     with closing(ToolProcess("Rowsift")) as tool:
-        tool.run(Workload("dot", data.MODEL, rows[:1], rows[:1], _LINEAR), None)
+        tool.run(PeerWorkload("dot", data.MODEL, rows[:1], rows[:1], _LINEAR), None)
         matrix_rates = []
         scoring_rates = []
         for _ in range(runs):
@@ -70,10 +70,10 @@ def efficiency(runs: int) -> Iterator[str]:
 def overhead(runs: int) -> Iterator[str]:
     """Yield lines that compare a job through the client with a plain call in one process, with its rows in memory."""
     rows = data.alpaca_pairs(908)
-    small, large = (Workload("dot", data.MODEL, rows[8 : 8 + count], rows[:8], _LINEAR) for count in (90, 900))
+    small, large = (PeerWorkload("dot", data.MODEL, rows[8 : 8 + count], rows[:8], _LINEAR) for count in (90, 900))
     with closing(ToolProcess("Rowsift")) as served, closing(ToolProcess("Rowsift engine")) as bare:
         for tool in (served, bare):
-            tool.run(Workload("dot", data.MODEL, rows[:1], rows[:1], _LINEAR), None)
+            tool.run(PeerWorkload("dot", data.MODEL, rows[:1], rows[:1], _LINEAR), None)
         smaller = [served.run(small, None) for _ in range(runs)]
         turns = [(served.run(large, None), bare.run(large, None)) for _ in range(runs)]
     served_seconds = [served_run.seconds for served_run, _ in turns]

@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks import data
 from benchmarks.peers import processes
-from benchmarks.peers.jobs import Workload
+from benchmarks.peers.jobs import PeerWorkload
 from benchmarks.peers.processes import TimedRun, ToolProcess
 
 _BLOCK_LAYERS = r"\.(attention|mlp)\."
@@ -32,7 +32,7 @@ _FIRST_TOKENS = 512
 class Race:
     """A job, and the peers that Rowsift is timed against on it."""
 
-    job: Workload
+    job: PeerWorkload
     peers: Sequence[str]
     # About how many tokens a row has.
     row_tokens: int = 44
@@ -45,20 +45,20 @@ def make_races(scale: int) -> dict[str, Race]:
     short = data.alpaca_pairs(8 + 384 * scale)
     long = data.web_pairs(2 + 16 * scale)
 
-    def on_short(kind: str, rows: int, layers: str | None = _BLOCK_LAYERS, model: str = data.MODEL) -> Workload:
-        return Workload(kind, model, short[8 : 8 + rows * scale], short[:8], layers)
+    def on_short(kind: str, rows: int, layers: str | None = _BLOCK_LAYERS, model: str = data.MODEL) -> PeerWorkload:
+        return PeerWorkload(kind, model, short[8 : 8 + rows * scale], short[:8], layers)
 
     races = {}
     for kind, peers in (("dot", _LIBRARIES), ("cosine", _LIBRARIES[:2])):
         races[f"{kind}-short"] = Race(on_short(kind, 192), peers)
-        races[f"{kind}-long"] = Race(Workload(kind, data.MODEL, long[2:], long[:2], _BLOCK_LAYERS), peers, 500)
+        races[f"{kind}-long"] = Race(PeerWorkload(kind, data.MODEL, long[2:], long[:2], _BLOCK_LAYERS), peers, 500)
     races["loop-pythia"] = Race(on_short("cosine", 192, None), _LOOPS, stride=12)
     races["loop-smol"] = Race(on_short("cosine", 64, None, _SMOL), _LOOPS, stride=16)
     races["ekfac"] = Race(on_short("ekfac", 48, _ATTENTION_LAYERS), _LIBRARIES)
     races["index"] = Race(replace(on_short("index", 128), references=[]), _LIBRARIES[:2])
     for task, items in zip(data.TASKS, (240, 120, 200), strict=True):
         races[task.partition("/")[2]] = Race(
-            Workload("eval", data.MODEL, task=task, items=items * scale), ["lm-eval"], 32
+            PeerWorkload("eval", data.MODEL, task=task, items=items * scale), ["lm-eval"], 32
         )
     return races
 

@@ -6,8 +6,9 @@ from unittest import mock
 
 from benchmarks.counting.counter import counting
 from benchmarks.model_jobs import JOBS, PlannedJob
+from rowsift._shared.sizes import CUDA_CONTEXT_BYTES
 from rowsift_services.modeling.memory.planner import Planner
-from rowsift_services.modeling.memory.plans import CUDA_CONTEXT_BYTES, DeviceMemory, Plan
+from rowsift_services.modeling.memory.plans import DeviceMemory, JobPlan
 from rowsift_services.modeling.memory.workloads import Workload
 from rowsift_services.scoring.methods import _whitening
 
@@ -16,7 +17,7 @@ from rowsift_services.scoring.methods import _whitening
 class CountedJob:
     """A job's plan, and what its code held under that plan."""
 
-    plan: Plan[Workload]
+    plan: JobPlan[Workload]
     # With the planner's allowance for the CUDA context, which cannot be counted.
     peak_bytes: int
     peak_place: str

@@ -10,8 +10,8 @@ import torch
 from benchmarks.counting.counter import MemoryCounter
 from benchmarks.gpu_check.subjects import Figures, Measurements, Subject
 from benchmarks.model_jobs import JOBS
+from rowsift._shared.sizes import CUDA_CONTEXT_BYTES
 from rowsift_services.modeling.devices import default_device
-from rowsift_services.modeling.memory.plans import CUDA_CONTEXT_BYTES
 
 # How far a job may go over its plan, as a share of the plan.
 _TOLERANCE = 0.15

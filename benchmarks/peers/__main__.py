@@ -7,7 +7,7 @@ import json
 import os
 import sys
 
-from benchmarks.peers.jobs import Workload, clock
+from benchmarks.peers.jobs import PeerWorkload, clock
 
 answers = os.fdopen(os.dup(1), "w", buffering=1)
 # Tools print as they go, which must not get mixed into the answers.
@@ -17,7 +17,7 @@ print(json.dumps(tool.BATCHES), file=answers)
 for line in sys.stdin:
     request = json.loads(line)
     clock.seconds = 0
-    values = tool.run(Workload(**request["job"]), request["batch"])
+    values = tool.run(PeerWorkload(**request["job"]), request["batch"])
     # What one run has freed must not count in the next one's memory.
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)

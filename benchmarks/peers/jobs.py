@@ -11,7 +11,7 @@ Pairs = list[dict[str, str]]
 
 
 @dataclass(frozen=True)
-class Workload:
+class PeerWorkload:
     """One job that every tool is timed on.
 
     Scores are against the mean of the references' gradients, and a row's loss is the mean over its targets.

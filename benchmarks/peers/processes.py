@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import memory
-from benchmarks.peers.jobs import Workload
+from benchmarks.peers.jobs import PeerWorkload
 
 _ROOT = Path(__file__).parents[2]
 _ENVIRONMENT = _ROOT / ".venv-peers"
@@ -60,7 +60,7 @@ class ToolProcess:
         )
         ((self.unit, self.batches),) = self._read_answer().items()
 
-    def run(self, job: Workload, batch: int | None) -> TimedRun:
+    def run(self, job: PeerWorkload, batch: int | None) -> TimedRun:
         memory.reset_peaks(self._process.pid)
         print(json.dumps({"job": asdict(job), "batch": batch}), file=self._process.stdin, flush=True)
         return TimedRun(**self._read_answer(), peak_bytes=memory.peak_bytes(self._process.pid))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from benchmarks.peers.jobs import Pairs, Workload
+from benchmarks.peers.jobs import Pairs, PeerWorkload
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IGNORED = -100
@@ -19,7 +19,7 @@ def load(name: str) -> PreTrainedModel:
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE).eval()
 
 
-def encode(job: Workload, rows: Pairs) -> list[dict[str, list[int]]]:
+def encode(job: PeerWorkload, rows: Pairs) -> list[dict[str, list[int]]]:
     """Return each row's `input_ids`, and `labels` in which only the completion and end-of-text count."""
     tokenizer = _load_tokenizer(job.model)
     encoded = []
@@ -32,7 +32,7 @@ def encode(job: Workload, rows: Pairs) -> list[dict[str, list[int]]]:
     return encoded
 
 
-def sort_by_length(job: Workload, rows: Pairs) -> tuple[list[dict[str, Tensor]], Tensor]:
+def sort_by_length(job: PeerWorkload, rows: Pairs) -> tuple[list[dict[str, Tensor]], Tensor]:
     """Return the rows from the longest down, so that batches have little padding, and where each original now is."""
     encoded = encode(job, rows)
     order = torch.tensor([len(row["labels"]) for row in encoded]).argsort(descending=True, stable=True)
@@ -71,7 +71,7 @@ class _Bias(nn.Module):
         return x + self.bias
 
 
-def load_with_layers(job: Workload) -> tuple[PreTrainedModel, list[str]]:
+def load_with_layers(job: PeerWorkload) -> tuple[PreTrainedModel, list[str]]:
     """Return the model with only the job's weights unfrozen, and their layers' names.
 
     dattri-llm and kronfluence always score a layer's bias, so it is moved out into a layer of its own.

@@ -17,13 +17,13 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.peers import tensors
-from benchmarks.peers.jobs import Pairs, Workload, clock
+from benchmarks.peers.jobs import Pairs, PeerWorkload, clock
 
 # It refuses more tokens than the model's context.
 BATCHES = {"tokens": [128, 256, 512, 1024, 2048]}
 
 
-def run(job: Workload, batch: int) -> list[float]:
+def run(job: PeerWorkload, batch: int) -> list[float]:
     left_out = _other_layers(job.model, job.layers or "")
     with tempfile.TemporaryDirectory() as folder, clock.running(), _loading_untimed():
 

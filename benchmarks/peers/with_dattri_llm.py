@@ -10,12 +10,12 @@ from dattri_llm.gradient.streaming import GradientStreamer
 from torch import Tensor
 
 from benchmarks.peers import tensors
-from benchmarks.peers.jobs import Workload, clock
+from benchmarks.peers.jobs import PeerWorkload, clock
 
 BATCHES = {"rows": [1, 2, 4, 8, 16, 32, 64, 128, 256]}
 
 
-def run(job: Workload, batch: int) -> list[float]:
+def run(job: PeerWorkload, batch: int) -> list[float]:
     model, names = tensors.load_with_layers(job)
     sketch = {"style": "logra", "proj_dim": 16, "proj_max_batch_size": 32}
     projection = {"__default__": sketch} if job.kind == "index" else None

@@ -8,7 +8,7 @@ from kronfluence.utils.dataset import DataLoaderKwargs
 from torch import Tensor
 
 from benchmarks.peers import tensors
-from benchmarks.peers.jobs import Workload, clock
+from benchmarks.peers.jobs import PeerWorkload, clock
 
 BATCHES = {"rows": [1, 2, 4, 8, 16, 32, 64, 128, 256]}
 
@@ -31,7 +31,7 @@ class _MeanLossTask(Task):
         return batch["attention_mask"]
 
 
-def run(job: Workload, batch: int) -> list[float]:
+def run(job: PeerWorkload, batch: int) -> list[float]:
     model, names = tensors.load_with_layers(job)
     task = _MeanLossTask(names)
     with tempfile.TemporaryDirectory() as folder, clock.running():

@@ -11,12 +11,12 @@ from lm_eval.tasks import TaskManager
 
 from benchmarks import data
 from benchmarks.peers import tensors
-from benchmarks.peers.jobs import Workload, clock
+from benchmarks.peers.jobs import PeerWorkload, clock
 
 BATCHES = {"rows": [4, 8, 16, 32, 64, 128, 256]}
 
 
-def run(job: Workload, batch: int) -> list[float]:
+def run(job: PeerWorkload, batch: int) -> list[float]:
     samples = evaluate_file(stock_task(job.task), data.path(data.TASKS[job.task]), job.model, job.items, batch)
     return [sample[metric] for sample in samples for metric in ("acc", "acc_norm")]
 

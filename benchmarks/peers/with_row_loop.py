@@ -3,12 +3,12 @@
 import torch
 
 from benchmarks.peers import tensors
-from benchmarks.peers.jobs import Workload, clock
+from benchmarks.peers.jobs import PeerWorkload, clock
 
 BATCHES = {"rows": [1]}
 
 
-def run(job: Workload, batch: int) -> list[float]:
+def run(job: PeerWorkload, batch: int) -> list[float]:
     model = tensors.load(job.model)
 
     def gradient(row: dict[str, list[int]]) -> torch.Tensor:

@@ -5,7 +5,7 @@ from functools import cache
 
 import rowsift
 from benchmarks import data
-from benchmarks.peers.jobs import Workload, clock
+from benchmarks.peers.jobs import PeerWorkload, clock
 
 BATCHES = {"tokens": [None]}
 _METHODS = {"dot": "grad-dot", "cosine": "grad-sim", "ekfac": "ekfac"}
@@ -17,7 +17,7 @@ def _client() -> rowsift.Client:
     return rowsift.connect(store=_store.name, progress=False)
 
 
-def run(job: Workload, batch: None) -> list[float]:
+def run(job: PeerWorkload, batch: None) -> list[float]:
     client = _client()
     settings = {"model": job.model, "precision": "float32", "fresh": True}
     with clock.running():

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from benchmarks.peers.jobs import Pairs, Workload, clock
+from benchmarks.peers.jobs import Pairs, PeerWorkload, clock
 from rowsift_services.data.rows import Conversation
 from rowsift_services.data.tables import DatasetRow
 from rowsift_services.modeling.encoding.encoder import Encoder, Vocabulary
@@ -22,7 +22,7 @@ def _load(name: str) -> tuple[LanguageModel, Encoder]:
     return LanguageModel.load(folder, None, LoadSpec("float32")), Encoder(Vocabulary(folder), Encoding())
 
 
-def run(job: Workload, batch: None) -> list[float]:
+def run(job: PeerWorkload, batch: None) -> list[float]:
     model, encoder = _load(job.model)
     pool = _entries(job.pool)
     references = _entries(job.references)

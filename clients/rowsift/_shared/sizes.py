@@ -5,6 +5,8 @@ import re
 from rowsift.errors import InputError
 
 GIGABYTE = 10**9
+# What CUDA itself takes of a GPU, beside the tensors.
+CUDA_CONTEXT_BYTES = 8 * 10**8
 _SIZE = re.compile(r"(?P<number>\d+\.?\d*|\.\d+)\s*(?:(?P<prefix>[MGT])(?P<binary>I)?B?)?", re.IGNORECASE)
 _POWERS = {"M": 2, "G": 3, "T": 4}
 # No model runs in less. A smaller number is a size whose unit was forgotten.

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TypeVar, cast
 
+from rowsift._shared.sizes import CUDA_CONTEXT_BYTES
 from rowsift_services.runtime import allocation
 from rowsift_services.runtime.allocation import Allocation, DevicePool
 
@@ -24,8 +25,6 @@ _M_ARENA_MAX = -8
 # glibc gives a freed block back to the system only if it is at least this large. Its own threshold rises to the second.
 _CAPPED_MMAP_BYTES = 1 << 17
 _USUAL_MMAP_BYTES = 1 << 25
-# What CUDA itself takes of a GPU, beside the tensors.
-_CUDA_CONTEXT_BYTES = 8 * 10**8
 
 # It is made when a job first needs a device, since finding the GPUs takes time.
 _pool: DevicePool | None = None
@@ -120,7 +119,7 @@ def limit_memory(cap: int | None) -> None:
 
     if torch.cuda.is_available():
         _, total_bytes = torch.cuda.mem_get_info()
-        share = 1 if cap is None else (cap - _CUDA_CONTEXT_BYTES) / total_bytes
+        share = 1 if cap is None else (cap - CUDA_CONTEXT_BYTES) / total_bytes
         torch.cuda.set_per_process_memory_fraction(float(min(1, max(0, share))))
     elif platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

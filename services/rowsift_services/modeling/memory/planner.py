@@ -18,8 +18,8 @@ from rowsift_services.modeling.memory.plans import (
     MIN_BATCH_TOKENS,
     MIN_GRADIENT_BYTES,
     DeviceMemory,
+    JobPlan,
     MemorySettings,
-    Plan,
     Remedy,
 )
 from rowsift_services.modeling.memory.workloads import GradientScoring, Inference, Training, Workload
@@ -46,13 +46,13 @@ class Planner:
         self._adapter = adapter
         self._device = device
 
-    def plan(self, workload: WorkloadT) -> Plan[WorkloadT]:
+    def plan(self, workload: WorkloadT) -> JobPlan[WorkloadT]:
         """Return the fastest plan that fits, or else the smallest. Nothing that changes the job's result is changed."""
         block = self.largest_block(workload) if isinstance(workload, GradientScoring) else 1
         plans = [self._plan_with(workload, settings, block) for settings in _settings_by_speed(workload, self._device)]
         return next((plan for plan in plans if plan.fits), None) or min(plans, key=lambda plan: plan.peak_bytes)
 
-    def resolve(self, workload: WorkloadT) -> Plan[WorkloadT]:
+    def resolve(self, workload: WorkloadT) -> JobPlan[WorkloadT]:
         """Plan a job, changing the defaults that decide its result if it cannot fit with them.
 
         The plan's workload has the changes, and its notices say them. What the user has set is never changed.
@@ -97,7 +97,7 @@ class Planner:
             earlier_flags.append(flags)
         return []
 
-    def refuse_if_hopeless(self, plan: Plan[Workload], job_name: str, requested: Workload | None = None) -> None:
+    def refuse_if_hopeless(self, plan: JobPlan[Workload], job_name: str, requested: Workload | None = None) -> None:
         """Raise if a job is too far from fitting to be tried, and say what would fit.
 
         `job_name` starts a sentence. `requested` is the workload before `resolve` changed it.
@@ -109,16 +109,16 @@ class Planner:
         advice = f"Give {', or '.join(options)}, or run it with {size}." if options else f"Run it with {size}."
         raise PreconditionError(f"{job_name} does not fit: it needs {self._shortfall(plan)}. {advice}")
 
-    def size_needed(self, plan: Plan[Workload]) -> int:
+    def size_needed(self, plan: JobPlan[Workload]) -> int:
         """Return the smallest memory, in bytes, in which a plan fits with the usual share to spare."""
         size = plan.peak_bytes / (1 - self._device.spare_share)
         step = GIGABYTE if size > 10 * GIGABYTE else GIGABYTE // 10
         return math.ceil(size / step) * step
 
-    def _plan_with(self, workload: WorkloadT, settings: MemorySettings, block: int) -> Plan[WorkloadT]:
+    def _plan_with(self, workload: WorkloadT, settings: MemorySettings, block: int) -> JobPlan[WorkloadT]:
         precision = self._precision(workload)
         estimate = Estimate(workload, self._footprint(workload), self._device, precision, settings, block)
-        return Plan(workload, self._device, precision, settings, block, estimate.peak_parts())
+        return JobPlan(workload, self._device, precision, settings, block, estimate.peak_parts())
 
     def _footprint(self, workload: Workload) -> Footprint:
         is_classifier = isinstance(workload, Inference) and workload.is_classifier
@@ -134,7 +134,7 @@ class Planner:
         is_native = self._device.is_gpu and not is_scoring and self._footprint(workload).saved_dtype == torch.bfloat16
         return "bfloat16" if is_native else "float32"
 
-    def _plans_by_fidelity(self, workload: WorkloadT) -> Iterator[Plan[WorkloadT]]:
+    def _plans_by_fidelity(self, workload: WorkloadT) -> Iterator[JobPlan[WorkloadT]]:
         """Yield the plan for a job as it was asked for, and then plans that give up more and more of its defaults."""
         plan = self.plan(workload)
         yield plan
@@ -199,7 +199,7 @@ class Planner:
         plans = ((flags, self.resolve(changed)) for flags, changed in changes)
         return next((Remedy(flags, plan.peak_bytes) for flags, plan in plans if plan.fits), None)
 
-    def _shortfall(self, plan: Plan[Workload]) -> str:
+    def _shortfall(self, plan: JobPlan[Workload]) -> str:
         """Return what a plan needs and what there is, to follow the word "need"."""
         device = self._device
         owner = "the GPU's" if device.is_gpu else "this machine's"

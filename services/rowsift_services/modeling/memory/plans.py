@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
+from rowsift._shared.sizes import CUDA_CONTEXT_BYTES
 from rowsift_services.modeling.memory.workloads import Workload
 
 WorkloadT = TypeVar("WorkloadT", bound=Workload, covariant=True)
 
-# What CUDA itself takes of a GPU, beside the tensors.
-CUDA_CONTEXT_BYTES = 8 * 10**8
 # The resident memory of a process that has imported torch, transformers and Rowsift, and has run a model.
 _CPU_RUNTIME_BYTES = 600 * 10**6
 DROPOUT_NOTICE = "Smaller batches draw other masks for dropout, so the result differs as it would with another seed."
@@ -87,7 +86,7 @@ class MemorySettings:
 
 
 @dataclass(frozen=True)
-class Plan(Generic[WorkloadT]):
+class JobPlan(Generic[WorkloadT]):
     """The fastest way to run a job within a device's memory, or the smallest way if none fits."""
 
     workload: WorkloadT
