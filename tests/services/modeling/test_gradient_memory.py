@@ -21,7 +21,7 @@ def encode(base, rows):
     return Encoder(Vocabulary(base), Encoding()).encode([entry.row for entry in support.entries(rows)])
 
 
-@pytest.mark.parametrize("architecture", ["llama-tied", "gpt2", "mixtral"])
+@pytest.mark.parametrize("architecture", ["llama-tied", pytest.param("gpt2", marks=pytest.mark.long), "mixtral"])
 @pytest.mark.parametrize(
     ("slow_share", "checkpointing", "gradient_bytes"),
     [("none", True, 10**9), ("half", True, 10**9), ("half", False, 0)],
@@ -92,7 +92,7 @@ def test_the_slow_path_holds_no_whole_gradient(deep_base, deep):
     assert peak < 1.25 * weight_bytes(deep)
 
 
-@pytest.mark.parametrize("work", ["dots", "unit sums"])
+@pytest.mark.parametrize("work", [pytest.param("dots", marks=pytest.mark.long), "unit sums"])
 def test_checkpointing_frees_the_layers_inputs(deep_base, deep, work):
     gradients = Gradients.for_model(deep, "all-linear")
     rows = encode(deep_base, [LONG_ROW])

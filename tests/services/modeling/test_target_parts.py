@@ -13,8 +13,8 @@ from tests.architectures import catalog
 
 IDS = np.random.default_rng(0).integers(5, 200, 19, dtype=np.int32)
 ROW = Encoded(IDS, np.isin(np.arange(len(IDS)), [3, 9, 10, 18]))
-# One of each kind of block. The long tests have the rest.
-QUICK = ("llama", "gpt-oss", "qwen3.5-text", "mamba2", "gemma4")
+# Attention, experts and a state space. The long tests have the rest.
+QUICK = ("llama", "gpt-oss", "mamba2")
 
 
 def random_direction(network):
