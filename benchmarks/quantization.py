@@ -87,13 +87,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=_MODEL)
     parser.add_argument("--rows", type=int, default=200)
+    parser.add_argument("--only", choices=("train", *_METHODS), help="train includes evaluation")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_inputs(folder, arguments.rows)
-        compare_training(folder, arguments.model)
+        if arguments.only in (None, "train"):
+            compare_training(folder, arguments.model)
         for method in _METHODS:
-            compare_scoring(folder, arguments.model, method)
+            if arguments.only in (None, method):
+                compare_scoring(folder, arguments.model, method)
 
 
 if __name__ == "__main__":
