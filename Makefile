@@ -99,6 +99,7 @@ benchmark: install
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.tracing
+	$(BIN)/python -m benchmarks.quantization
 	$(BIN)/python -m benchmarks.curation mixed
 	$(BIN)/python -m benchmarks.curation unrelated --method rep-sim
 	$(BIN)/python -m benchmarks.dry_run
