@@ -112,6 +112,7 @@ class _StepChecker:
         make_scorer(run, config).check(run, self._rows, self._rows)
 
     def trace(self, run: Run) -> None:
+        """Check both steps of a trace that has no index."""
         spec: TraceFields = {
             "pool": self._rows,
             "question": self._rows,
