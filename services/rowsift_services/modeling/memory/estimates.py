@@ -18,8 +18,8 @@ from rowsift_services.modeling.memory.workloads import GradientScoring, Inferenc
 Parts = dict[str, float]
 
 _FLOAT32 = 4
-# How much freed memory glibc keeps, as a share of the short-lived tensors at the peak.
-_CPU_FRAGMENTATION = 0.45
+# How much freed memory glibc keeps, as a share of the short-lived tensors at the peak. Real runs gave 0 to 0.6.
+_CPU_FRAGMENTATION = 0.3
 # How many logits exist at a time where the head is run in chunks.
 _GPU_CHUNK_LOGITS = 1 << 27
 _CPU_VOCABULARY_CHUNK_LOGITS = 1 << 21
