@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -68,8 +69,7 @@ def generate(
     """
     end_tokens = sorted({tokenizer.eos_token_id, *stop_token_ids(model.unwrapped)} - {None})
     padding = end_tokens[0]
-    # A model's own settings may sample or penalise repeats, and they fill in whatever a call leaves unset.
-    model.unwrapped.generation_config = GenerationConfig(do_sample=False, eos_token_id=end_tokens, pad_token_id=padding)
+    greedy = GenerationConfig(do_sample=False, eos_token_id=end_tokens, pad_token_id=padding)
     special_tokens = {token: str(added) for token, added in tokenizer.added_tokens_decoder.items() if added.special}
     hidden_tokens = {token for token, text in special_tokens.items() if not keeps_special_token(text)}
     decoder = _ReplyDecoder(tokenizer, end_tokens, hidden_tokens, stops, may_stop)
@@ -83,18 +83,34 @@ def generate(
     for indices in prompt_batches(model, [len(prompt) for prompt in prompts], [limit] * len(prompts)):
         ids, attention_mask = pad_left([prompts[index] for index in indices], padding, model.device)
         prompt_width = ids.shape[1]
-        output = model.network.generate(
-            input_ids=ids,
-            attention_mask=attention_mask,
-            max_new_tokens=limit,
-            use_cache=True,
-            stopping_criteria=[partial(is_finished, indices, prompt_width)],
-            logits_processor=[_refuse_nan],
-        )
+        with _generating_with(model, greedy):
+            output = model.network.generate(
+                input_ids=ids,
+                attention_mask=attention_mask,
+                max_new_tokens=limit,
+                use_cache=True,
+                stopping_criteria=[partial(is_finished, indices, prompt_width)],
+                logits_processor=[_refuse_nan],
+            )
         for index, tokens in zip(indices, output[:, prompt_width:].tolist(), strict=True):
             results[index] = decoder.decode_reply(index, tokens)
         advance(len(indices))
     return [results[index] for index in range(len(prompts))]
+
+
+@contextmanager
+def _generating_with(model: LanguageModel, settings: GenerationConfig) -> Iterator[None]:
+    """Replace a model's own settings for generation within the block.
+
+    They may sample or penalise repeats, and they fill in whatever a call leaves unset. They are put back because the
+    model stays loaded, and a later job must find it as it was saved.
+    """
+    own_settings = model.unwrapped.generation_config
+    model.unwrapped.generation_config = settings
+    try:
+        yield
+    finally:
+        model.unwrapped.generation_config = own_settings
 
 
 @dataclass(frozen=True)

@@ -39,3 +39,11 @@ def test_output_ends_at_a_stop_text_or_an_end_token(tmp_path):
         [first[:3], second[:4]], skip_special_tokens=True
     )
     assert not any(output.cut_off for output in outputs)
+
+
+def test_a_model_that_stays_loaded_keeps_its_own_settings_for_the_next_job(tmp_path):
+    base = support.save_model(tmp_path, "llama-untied")
+    (base / "generation_config.json").write_text('{"repetition_penalty": 5.0, "eos_token_id": 0}')
+    model = LanguageModel.load(base, None, LoadSpec("float64"))
+    generate(model, support.tokenizer(), PROMPTS, 2, stops=[])
+    assert model.unwrapped.generation_config.repetition_penalty == 5
