@@ -92,7 +92,7 @@ def test_two_processes_tune_a_bfloat16_model_in_full_and_save_it_in_float32(clie
     two = client.train(ROWS, base, output=tmp_path / "two", workers=2, **settings)
     alone = client.train(ROWS, base, output=tmp_path / "one", fresh=True, **settings)
     assert two.summary["last_loss"] == pytest.approx(alone.summary["last_loss"], rel=0.03)
-    assert mean_loss(support.load_plainly(tmp_path / "two")) < two.summary["last_loss"] * 1.03
+    assert mean_loss(support.load_plainly(tmp_path / "two", dtype="float32")) < two.summary["last_loss"] * 1.03
     assert (tmp_path / "two/config.json").read_text() == (tmp_path / "one/config.json").read_text()
     weights = safetensors.torch.load_file(tmp_path / "two/model.safetensors")
     assert weights.keys() == safetensors.torch.load_file(base / "model.safetensors").keys()
