@@ -124,6 +124,13 @@ def test_a_model_that_reads_its_padding_is_given_none(tmp_path):
     assert not check_continuations(tmp_path, plain.eval()).supports_left_padding
 
 
+def test_a_model_with_no_attention_is_not_given_the_prompts_mask_again(tmp_path):
+    torch.manual_seed(0)
+    plain = hf.MambaForCausalLM(hf.MambaConfig(vocab_size=900, hidden_size=32, num_hidden_layers=2, state_size=4))
+    plain.save_pretrained(tmp_path)
+    check_continuations(tmp_path, plain.eval())
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen3.5"])
 def test_rounding_in_bfloat16_is_not_taken_for_reading_the_padding(saved, architecture):
     assert LanguageModel.load(saved(architecture), None, LoadSpec("bfloat16")).supports_left_padding

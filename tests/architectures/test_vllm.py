@@ -64,6 +64,8 @@ def served_log_probs(base, adapter, dtype, log):
 def test_vllm_gives_what_was_trained(architecture, tuning, changes, dtype, tmp_path, monkeypatch):
     for name, value in VLLM_SETTINGS.items():
         monkeypatch.setenv(name, value)
+    # For a hybrid model, caching prefixes needs chunked prefill, which a build for CPUs may have turned off.
+    monkeypatch.setenv("ROWSIFT_VLLM_ARGS", VLLM_SETTINGS.get("ROWSIFT_VLLM_ARGS", "") + " --no-enable-prefix-caching")
     base, trained = catalog.save(tmp_path / "base", architecture, **changes), tmp_path / "trained"
     logits = save_own_adapter(trained, base, tuning=tuning)
     support.tokenizer().save_pretrained(trained)

@@ -1,7 +1,7 @@
 """Chooses the layers that LoRA adapts, and says which it leaves alone.
 
 "all-linear" is every linear layer that LoRA can train and that vLLM can serve. It leaves out routed experts, which are
-most of a sparse model: at rank 16, Qwen3-30B-A3B's would take more memory to train than an 80 GB card has left.
+most of a sparse model: at rank 16, Qwen3-30B-A3B's take 10 GB to train, beside 61 GB of weights.
 """
 
 from collections.abc import Iterable
@@ -20,7 +20,6 @@ from rowsift_services.modeling.loading.adapters import expert_weights
 ALL_LINEAR = "all-linear"
 EXPERTS = "experts"
 
-_ROUTER_NAMES = frozenset({"router", "gate"})
 # On a GPU, one kernel computes all of a Mamba layer but its input projection, and reads these layers' weights itself.
 _FUSED_INTO_MAMBA = frozenset({"out_proj", "x_proj", "dt_proj"})
 
@@ -122,8 +121,9 @@ def _obstacles(network: PreTrainedModel, layers: list[str]) -> dict[str, str]:
 def _is_router(layer: str, network: nn.Module) -> bool:
     """Return whether a layer is, or is part of, the router beside some experts."""
     parts = layer.split(".")
-    blocks = (".".join(parts[:depth]) for depth, part in enumerate(parts) if part in _ROUTER_NAMES)
-    return any(hasattr(network.get_submodule(block), EXPERTS) for block in blocks)
+    # Dense layers have gates too.
+    blocks = (".".join(parts[:depth]) for depth, part in enumerate(parts) if part == "gate")
+    return "router" in parts or any(hasattr(network.get_submodule(block), EXPERTS) for block in blocks)
 
 
 def _layers_not_run(network: PreTrainedModel, layers: list[str]) -> set[str]:

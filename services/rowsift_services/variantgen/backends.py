@@ -144,7 +144,7 @@ def open_vllm(
 
 
 def _vllm_dtype(precision: str, adapter: Path | None, notice: Callable[[str], None], *, may_lower: bool) -> str:
-    """Return vLLM's --dtype for a precision. Its kernels for adapters on a GPU take only 16 bits."""
+    """Return vLLM's dtype for a precision. Its kernels for adapters on a GPU take only 16 bits."""
     from rowsift_services.modeling.devices import default_device
 
     if precision == "float64":

@@ -113,9 +113,11 @@ class _BatchReader:
         optional_inputs = {"position_ids": positions[:, -new_tokens:], "logits_to_keep": 1}
         if self._cache_name:
             optional_inputs[self._cache_name] = self._cache
+        # A model with no attention is past its padding by now, and some would apply the whole mask to one token.
+        needs_mask = self._cache is None or not all(self._cache.is_linear)
         output = self._network(
             input_ids=self._ids[:, -new_tokens:],
-            attention_mask=self._mask,
+            attention_mask=self._mask if needs_mask else None,
             use_cache=self._cache_name is not None,
             **{name: value for name, value in optional_inputs.items() if name in self._parameters},
         )

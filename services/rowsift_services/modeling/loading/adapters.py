@@ -86,7 +86,8 @@ def inject(network: "PreTrainedModel", config: "PeftConfig") -> "PeftModel":
 
 def expert_weights(network: "nn.Module") -> list[str]:
     """Return the names of the parameters that each hold a matrix for every routed expert of a layer."""
-    return [name for name, parameter in network.named_parameters() if parameter.ndim == 3 and "experts" in name]
+    stacks = (name for name, parameter in network.named_parameters() if parameter.ndim == 3)
+    return [name for name in stacks if "Experts" in type(network.get_submodule(name.rpartition(".")[0])).__name__]
 
 
 def vocabulary_size(adapter: Path) -> int | None:

@@ -85,6 +85,13 @@ def _from_pretrained(
             quantization.pack_on_meta(network, base, load_spec)
             return network, []
         options |= {"dtype": dtype, "use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
+        if load_spec.precision == "float64":
+            # torch multiplies groups of experts only in lower precisions.
+            options["experts_implementation"] = "eager"
+        device = _device(load_spec)
+        if device.type != "cpu" and not is_quantized:
+            # Each weight then goes straight to the GPU, and the host never holds the whole model.
+            options["device_map"] = device
         with _BUILDING:
             if is_quantized:
                 network, report = quantization.from_pretrained(auto_class, base, config, load_spec, **options)
@@ -97,4 +104,8 @@ def _from_pretrained(
 
 
 def _move_to_device(network: PreTrainedModel, load_spec: LoadSpec) -> PreTrainedModel:
-    return network.to(load_spec.device or default_device())
+    return network.to(_device(load_spec))
+
+
+def _device(load_spec: LoadSpec) -> torch.device:
+    return torch.device(load_spec.device or default_device())
