@@ -3,7 +3,6 @@
 import shutil
 
 import pytest
-import safetensors.torch
 import torch
 
 from rowsift._shared.wire import MOMENTS_FILE
