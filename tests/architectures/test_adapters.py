@@ -7,6 +7,8 @@ import torch
 
 from rowsift._shared.wire import MOMENTS_FILE
 from rowsift.errors import InputError
+from rowsift_services.runtime.store import manifests, models
+from rowsift_services.runtime.store.store import Store
 from rowsift_services.training import optimizer_state
 from tests import support
 from tests.architectures import catalog
@@ -41,6 +43,22 @@ def test_a_resumed_run_on_a_wrapper_is_the_whole_run(client, saved):
     _, resumed = run.train_by_epoch("Training", {}, **inputs)
     assert resumed.id != whole.id
     assert resumed._files == whole._files
+
+
+@pytest.mark.parametrize(
+    ("architecture", "always", "in_training"),
+    [
+        ("llama", [], []),
+        ("lfm2", [], []),
+        ("gemma3", ["wrapper"], ["wrapper"]),
+        ("phi3-longrope", ["longrope"], ["longrope"]),
+        ("olmoe", [], ["lora-targets"]),
+    ],
+)
+def test_only_jobs_on_unusual_models_have_more_versions(client, server, saved, architecture, always, in_training):
+    model = manifests.load(Store(server._log.parent), client._start_run().read_model(saved(architecture)).id)
+    assert list(models.architecture_versions(model)) == always
+    assert list(models.architecture_versions(model, for_training=True)) == in_training
 
 
 def test_a_run_does_not_resume_without_a_weight_that_it_trained():

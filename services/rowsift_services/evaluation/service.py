@@ -25,7 +25,7 @@ from rowsift_services.runtime import registry
 from rowsift_services.runtime.endpoints import Endpoint
 from rowsift_services.runtime.jobs.specs import canonical_spec
 from rowsift_services.runtime.server import diagnosis, rpc
-from rowsift_services.runtime.store import manifests
+from rowsift_services.runtime.store import manifests, models
 from rowsift_services.runtime.workers.runner import Runner
 
 # Raise "evaluation" with any change to a prompt, an item's score or an interval.
@@ -63,6 +63,8 @@ class EvaluationService(evaluation_pb2_grpc.EvaluationServiceServicer):
         if checks.starts_nothing(request):
             return pb.EvaluateResponse(plan=checks.answer(memory, request) if memory else None)
         notices: Sequence[str] = []
+        if spec.model:
+            versions |= models.architecture_versions(manifests.load(self._store, spec.model))
         if memory:
             resolution = memory.resolve()
             spec.precision = resolution.precision

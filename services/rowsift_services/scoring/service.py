@@ -55,8 +55,8 @@ class ScoringService(scoring_pb2_grpc.ScoringServiceServicer):
         spec = self._resolve_score_spec(requested, method)
         if checks.starts_nothing(request):
             return pb.ScoreResponse(plan=self._check_score_memory(spec, method, request))
-        if method.needs_gradients and spec.model:
-            versions |= self._expert_versions(spec.model)
+        if spec.model:
+            versions |= self._model_versions(spec.model, takes_gradients=method.needs_gradients)
         notices = self._fit_score_in_memory(spec, method, request)
         return pb.ScoreResponse(job=rpc.start_job(self._runner, ScoreHandler, spec, versions, request, notices))
 
@@ -64,7 +64,7 @@ class ScoringService(scoring_pb2_grpc.ScoringServiceServicer):
         """Start indexing a pool, or only look for a finished index of it."""
         spec = rpc.parse(IndexSpec, request.spec, self._store)
         notices = self._fill_in_defaults(spec, request)
-        versions = _TRACE_VERSIONS | self._expert_versions(spec.model)
+        versions = _TRACE_VERSIONS | self._model_versions(spec.model, takes_gradients=True)
         if request.only_if_stored:
             job = self._runner.find_finished(IndexHandler, spec, versions)
             return pb.IndexResponse(job=rpc.job_message(self._runner, job) if job else None)
@@ -79,7 +79,7 @@ class ScoringService(scoring_pb2_grpc.ScoringServiceServicer):
             return pb.TraceResponse(plan=plan)
         notices = self._fill_in_defaults(spec, request)
         self._check_shortlist_source(spec)
-        versions = _TRACE_VERSIONS | self._expert_versions(spec.model)
+        versions = _TRACE_VERSIONS | self._model_versions(spec.model, takes_gradients=True)
         return pb.TraceResponse(job=rpc.start_job(self._runner, TraceHandler, spec, versions, request, notices))
 
     def ListMethods(self, request: pb.ListMethodsRequest, context: object) -> pb.ListMethodsResponse:
@@ -156,9 +156,11 @@ class ScoringService(scoring_pb2_grpc.ScoringServiceServicer):
         spec.parameters = spec.parameters or _default_parameters(manifests.load(self._store, spec.model, "model"))
         return trace_memory(self._store, spec, rpc.execution_settings(request), has_default_parameters=is_default)
 
-    def _expert_versions(self, model_id: str) -> dict[str, str]:
-        """Return the versions that a job on a model's gradients has only if the model has experts."""
-        return _EXPERT_VERSIONS if models.has_experts(manifests.load(self._store, model_id, "model")) else {}
+    def _model_versions(self, model_id: str, *, takes_gradients: bool) -> dict[str, str]:
+        """Return the versions that a job has only on some kinds of model."""
+        model = manifests.load(self._store, model_id, "model")
+        expert_versions = _EXPERT_VERSIONS if takes_gradients and models.has_experts(model) else {}
+        return expert_versions | models.architecture_versions(model)
 
     def _check_shortlist_source(self, spec: TraceSpec) -> None:
         """Refuse a trace whose index or scores were made from something else than it asks about."""

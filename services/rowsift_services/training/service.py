@@ -8,7 +8,7 @@ from rowsift.v1 import training_pb2_grpc
 from rowsift_services.fitting import checks, quantization
 from rowsift_services.modeling.settings import ENCODER_VERSION
 from rowsift_services.runtime.server import diagnosis, rpc
-from rowsift_services.runtime.store import manifests
+from rowsift_services.runtime.store import manifests, models
 from rowsift_services.runtime.workers.runner import Runner
 from rowsift_services.training.sage.train_variant_model_job import TrainVariantModel, VariantModelSpec
 from rowsift_services.training.train_job import Train, TrainSpec
@@ -43,7 +43,8 @@ class TrainingService(training_pb2_grpc.TrainingServiceServicer):
             spec.check_resumes(manifests.load(self._store, spec.resume).spec)
         if request.validate_only:
             return pb.TrainResponse(plan=checks.answer(memory, request))
-        return pb.TrainResponse(job=rpc.start_job(self._runner, Train, spec, _VERSIONS, request, resolution.notices))
+        versions = _VERSIONS | models.architecture_versions(manifests.load(self._store, spec.model), for_training=True)
+        return pb.TrainResponse(job=rpc.start_job(self._runner, Train, spec, versions, request, resolution.notices))
 
     def TrainRegressor(self, request: pb.TrainRegressorRequest, context: object) -> pb.TrainRegressorResponse:
         spec = rpc.parse(RegressorSpec, request.spec, self._store)

@@ -22,6 +22,9 @@ _HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
 _HUB_IGNORED = ["*/*", "consolidated*"]
 # The names that configs give to the number of a layer's experts.
 _EXPERT_COUNT = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts")
+# Raise one with a change to how a multimodal wrapper is loaded, how rows are batched under longrope, or which layers
+# LoRA adapts in a model with experts or Mamba layers.
+_ARCHITECTURE_VERSIONS = {"wrapper": "1", "longrope": "1", "lora-targets": "1"}
 
 
 def check_hub_id(repo: object, revision: object, noun: str) -> None:
@@ -122,13 +125,31 @@ def view_name(model_name: str, *, with_weights: bool) -> str:
 
 
 def has_experts(model: StoredArtifact) -> bool:
-    """Return whether a model is a mixture of experts. This reads only its config, and needs no transformers."""
+    """Return whether a model is a mixture of experts."""
+    return _counts_experts(_saved_config(model))
+
+
+def architecture_versions(model: StoredArtifact, *, for_training: bool = False) -> dict[str, str]:
+    """Return the versions that a job has only on some kinds of model, so that jobs on the others keep their ids."""
+    config = _saved_config(model)
+    rope = config.get("rope_parameters") or config.get("rope_scaling")
+    applies = {
+        "wrapper": "text_config" in config,
+        "longrope": isinstance(rope, dict) and "long_factor" in rope,
+        "lora-targets": for_training and (_counts_experts(config) or any("mamba" in key for key in config)),
+    }
+    return {name: version for name, version in _ARCHITECTURE_VERSIONS.items() if applies[name]}
+
+
+def _saved_config(model: StoredArtifact) -> dict[str, object]:
+    """Return the config of a model, or of an adapter's base, without importing transformers."""
     base = base_reference(model)
     if "hub" in base:
         path = settings_file(base["hub"]["repo"], base["hub"]["commit"])
     else:
         path = manifests.load(model.store, base["artifact"]).path("config.json")
-    return _counts_experts(json.loads(path.read_bytes()))
+    config: dict[str, object] = json.loads(path.read_bytes())
+    return config
 
 
 def _counts_experts(config: Mapping[str, object]) -> bool:
