@@ -20,7 +20,13 @@ ITEMS = [{"question": row["prompt"], "choices": ["the box", "late"], "label": 0}
 # The text model's parameters, in a wrapper or alone.
 TEXT_PARAMETERS = r"^(?!(model\.)?(vis|embed_vision|multi_modal|connector))"
 
-pytestmark = pytest.mark.parametrize("architecture", catalog.ARCHITECTURES)
+# Each architecture takes seconds, so those that are much like another run only with the long tests.
+LONG = {"smollm3", "glm4", "gemma3-text", "qwen3.5-text", "qwen3-vl", "deepseek-v3", "granite-hybrid", "nemotron-h"}
+
+pytestmark = pytest.mark.parametrize(
+    "architecture",
+    [pytest.param(name, marks=[pytest.mark.long] if name in LONG else []) for name in catalog.ARCHITECTURES],
+)
 
 
 def exact_cosines(network, pattern):
