@@ -128,8 +128,9 @@ vllm:
   # sidecar: always up, for generators on the base model below. onDemand: started in VariantGen's container for any
   # base model. none: transformers.
   mode: sidecar
-  # The base model of `sage train`'s default preset. For `--preset paper`, give Qwen/Qwen3-0.6B.
-  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  # The default is `augment`'s. For `sage train`, give its preset's: HuggingFaceTB/SmolLM2-135M-Instruct, or
+  # Qwen/Qwen3-0.6B with `--preset paper`.
+  model: HuggingFaceTB/SmolLM2-360M-Instruct
   # A commit of that model. When it is set, a generator on any other commit is refused. Default: the latest.
   revision: ""
   args: [--max-model-len=4096, --max-lora-rank=64]

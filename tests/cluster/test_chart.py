@@ -10,7 +10,7 @@ import yaml
 from kubernetes.utils import parse_quantity
 
 from rowsift._shared.wire import SERVICES
-from rowsift.workflows import _sage
+from rowsift.workflows import _augment
 from rowsift_services.runtime.workers import cluster
 from tests import support
 from tests.cluster.plane import CHART
@@ -186,9 +186,9 @@ def test_the_operator_can_choose_the_cpu_for_every_pod(plane):
         assert [variable["value"] for variable in variables if variable["name"] == "CUDA_VISIBLE_DEVICES"] == [""]
 
 
-def test_the_sidecar_serves_the_default_presets_base_with_the_operators_variables(plane):
+def test_the_sidecar_serves_the_default_generator_with_the_operators_variables(plane):
     (sidecar,) = pods_of(render(plane, "--set=envFrom[0].secretRef.name=proxy"))["variantgen"]["initContainers"]
-    assert sidecar["command"][:3] == ["vllm", "serve", _sage._PRESETS["cpu"].model]
+    assert sidecar["command"][:3] == ["vllm", "serve", _augment._DEFAULT_MODEL]
     assert sidecar["envFrom"] == [{"secretRef": {"name": "proxy"}}]
 
 

@@ -87,8 +87,9 @@ def find_base_model(served: Sequence[ServedModel], names: Sequence[str]) -> Serv
             return model
     served_names = ", ".join(dict.fromkeys(str(model.get("root") or model["id"]) for model in bases))
     raise PreconditionError(
-        f"vLLM serves {served_names or 'no model'}, and the generator's base is {names[0]}. Serve that model, under "
-        "that name if it is loaded from a folder, or give --backend transformers."
+        f"vLLM serves {served_names or 'no model'}, and the generator's base is {names[0]}. Give the served model in "
+        "--model, or give --backend transformers. Or serve that base, under that name if it is loaded from a folder: "
+        "in the chart, set vllm.model, or vllm.mode=onDemand for any base."
     )
 
 

@@ -66,7 +66,7 @@ def test_sage_train_learns_of_another_base_before_it_trains(instruction_model, h
     hosted.answer = well_behaved
     monkeypatch.setenv("ROWSIFT_VLLM_URL", hosted.url)
     with rowsift.connect(store=tmp_path, progress=False) as client:
-        with pytest.raises(PreconditionError, match="vLLM serves team/base"):
+        with pytest.raises(PreconditionError, match=r"vLLM serves team/base.*vllm\.model"):
             client.sage_train(questions.variant_records(), model=instruction_model, options=questions.OPTIONS)
         assert "train-variant-model" not in {job["kind"] for job in client.jobs()}
 
