@@ -273,7 +273,12 @@ class HyperparameterOptions(TypedDict, total=False):
     ]
     lora_dropout: Annotated[float | None, Option("Dropout on the adapter's input.", when_unset=0)]
     lora_modules: Annotated[
-        str | None, Option("The layers to adapt, joined by commas.", when_unset="all-linear", metavar="NAMES")
+        str | None,
+        Option(
+            "The layers to adapt, joined by commas. all-linear,experts adds routed experts.",
+            when_unset="all-linear",
+            metavar="NAMES",
+        ),
     ]
 
 

@@ -151,7 +151,9 @@ class TrainSettings(_message.Message):
     lora_dropout: _builtins.float
     """Dropout on the adapter's input. Default: 0."""
     lora_modules: _builtins.str
-    """Module names joined by commas, such as "q_proj,v_proj". Default: "all-linear", every linear layer but the head."""
+    """Module names joined by commas, such as "q_proj,v_proj". Default: "all-linear", every linear layer but the head.
+    "all-linear,experts" also adapts the routed experts of a mixture of experts.
+    """
     seed: _builtins.int
     """Seeds the adapter's start, the order of rows and dropout. Default: 0."""
     average: _builtins.str

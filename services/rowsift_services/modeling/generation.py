@@ -81,21 +81,37 @@ def generate(
 
     results: dict[int, Generated] = {}
     for indices in prompt_batches(model, [len(prompt) for prompt in prompts], [limit] * len(prompts)):
-        ids, attention_mask = pad_left([prompts[index] for index in indices], padding, model.device)
+        ids, prompt_mask = pad_left([prompts[index] for index in indices], padding, model.device)
         prompt_width = ids.shape[1]
-        with _generating_with(model, greedy):
-            output = model.network.generate(
-                input_ids=ids,
-                attention_mask=attention_mask,
-                max_new_tokens=limit,
-                use_cache=True,
-                stopping_criteria=[partial(is_finished, indices, prompt_width)],
-                logits_processor=[_refuse_nan],
-            )
-        for index, tokens in zip(indices, output[:, prompt_width:].tolist(), strict=True):
+        for width in _widths_to_generate_to(model, prompt_width, limit):
+            with _generating_with(model, greedy):
+                ids = model.network.generate(
+                    input_ids=ids,
+                    attention_mask=torch.nn.functional.pad(prompt_mask, (0, ids.shape[1] - prompt_width), value=1),
+                    max_new_tokens=width - ids.shape[1],
+                    use_cache=True,
+                    stopping_criteria=[partial(is_finished, indices, prompt_width)],
+                    logits_processor=[_refuse_nan],
+                )
+            if ids.shape[1] < width:
+                break
+        for index, tokens in zip(indices, ids[:, prompt_width:].tolist(), strict=True):
             results[index] = decoder.decode_reply(index, tokens)
         advance(len(indices))
     return [results[index] for index in range(len(prompts))]
+
+
+def _widths_to_generate_to(model: LanguageModel, prompt_width: int, limit: int) -> list[int]:
+    """Return the width at which each call to `generate` stops. There is one, unless longrope switches on the way.
+
+    After the switch, the cached keys have the wrong frequencies, so a second call reads all of the tokens again.
+    transformers 5.17 drops the cache there too, but then reads only the last token.
+    """
+    switch = neighbours.rope_switch(model.unwrapped.config)
+    last_width = prompt_width + limit
+    if switch is not None and prompt_width <= switch < last_width - 1:
+        return [switch + 1, last_width]
+    return [last_width]
 
 
 @contextmanager
