@@ -148,7 +148,9 @@ class Estimate:
                 workspace = (
                     self._product_workspace(largest_count) if is_formed else self._autocast_bytes * largest_count
                 )
-                at_head = max(workspace, _FLOAT32 * logit_count)
+                # Counts and real runs show that a second copy of the logits overlaps with that only in float32.
+                logit_copy = _FLOAT32 * logit_count
+                at_head = max(workspace, logit_copy) if self.precision == "bfloat16" else workspace + logit_copy
         yield {**held, "activations": kept, "logits": logits, "one layer's gradient": at_head}
         activations = kept + self._backward_workspace(tokens)
         yield {**held, "activations": activations, "logits": logits, "one layer's gradient": in_block}

@@ -17,6 +17,7 @@ from rowsift_services.modeling.memory.footprint import Footprint, count_weights
 from rowsift_services.modeling.memory.plans import (
     MIN_BATCH_TOKENS,
     MIN_GRADIENT_BYTES,
+    SPARE_SHARE,
     DeviceMemory,
     JobPlan,
     MemorySettings,
@@ -111,7 +112,7 @@ class Planner:
 
     def size_needed(self, plan: JobPlan[Workload]) -> int:
         """Return the smallest memory, in bytes, in which a plan fits with the usual share to spare."""
-        size = plan.peak_bytes / (1 - self._device.spare_share)
+        size = plan.peak_bytes / (1 - SPARE_SHARE)
         step = GIGABYTE if size > 10 * GIGABYTE else GIGABYTE // 10
         return math.ceil(size / step) * step
 

@@ -14,8 +14,8 @@ _CPU_RUNTIME_BYTES = 600 * 10**6
 DROPOUT_NOTICE = "Smaller batches draw other masks for dropout, so the result differs as it would with another seed."
 MIN_BATCH_TOKENS = 64
 MIN_GRADIENT_BYTES = 1 << 26
-_GPU_SPARE = 0.1
-_CPU_SPARE = 0.05
+# The share of the memory that a plan leaves unused, for fragmentation and for the estimate's error.
+SPARE_SHARE = 0.1
 # These parts of a peak are known exactly. The others may be overestimated by the share below.
 EXACT_PARTS = ("weights", "adapter", "optimiser", "reference gradients")
 _ESTIMATE_ERROR = 0.3
@@ -38,14 +38,9 @@ class DeviceMemory:
         return CUDA_CONTEXT_BYTES if self.is_gpu else _CPU_RUNTIME_BYTES
 
     @property
-    def spare_share(self) -> float:
-        """The share that a plan leaves unused, for fragmentation and for the estimate's error."""
-        return _GPU_SPARE if self.is_gpu else _CPU_SPARE
-
-    @property
     def usable_bytes(self) -> int:
         """The most that a plan may use."""
-        return int((self.total_bytes - self.taken_bytes) * (1 - self.spare_share))
+        return int((self.total_bytes - self.taken_bytes) * (1 - SPARE_SHARE))
 
 
 @dataclass(frozen=True, kw_only=True)
