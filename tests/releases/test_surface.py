@@ -54,7 +54,7 @@ BREAKING = {
     "python rowsift_services.plugins.Shard losses is gone": ("services/*/plugins.py", "def losses", "def loss"),
     "job train settings epochs has changed its default from 2 to 3": (
         SERVICES,
-        r"(epochs: int = Field\(default=)2",
+        r"(epochs: int = field\(default=)2",
         r"\g<1>3",
     ),
     "job train settings learning_rate has changed its default": ("services/*/training/*.py", "2e-4", "1e-4"),
