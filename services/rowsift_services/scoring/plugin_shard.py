@@ -1,7 +1,7 @@
 """What a method sees of some rows. This implements `plugins.Shard`, which documents each member."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -36,6 +36,7 @@ class PluginShard:
         self._pass = method_pass
         self._rows = rows
         self._advance = advance
+        self._get_model = cache(lambda: _require(context.get_model)())
         self._sent_notices: set[str] = set()
         self.positions = rows.positions
         self.results = context.results
@@ -141,7 +142,11 @@ class PluginShard:
         return first_moment, second_moment, int(steps)
 
     def only(self, *indices: int) -> "PluginShard":
-        return PluginShard(self._context, self._pass, self._rows.select_windows(indices), self._advance)
+        part = PluginShard(self._context, self._pass, self._rows.select_windows(indices), self._advance)
+        # On a GPU, `visit` is called on autograd's own thread. Were that to fetch the model for another part of the
+        # shard, it would wait for ever for the device, which the job's thread holds.
+        part._get_model = self._get_model
+        return part
 
     def skip(self, index: int, reason: str) -> None:
         entry_index = self._rows.windows[index].entry_index
@@ -164,9 +169,9 @@ class PluginShard:
         _require(self._context.encoder)
         return self._rows.encoded
 
-    @cached_property
+    @property
     def _model(self) -> "LanguageModel | SequenceClassifier":
-        return _require(self._context.get_model)()
+        return self._get_model()
 
     @property
     def _language_model(self) -> "LanguageModel":

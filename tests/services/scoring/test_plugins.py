@@ -92,6 +92,28 @@ def test_a_method_can_read_losses_tokens_and_the_model(model):
     assert output.skipped == [None, None, None, "its score is not a finite number", "unwanted"]
 
 
+def test_the_model_is_never_fetched_during_a_backward_pass(model):
+    """On a GPU that pass has a thread of its own, which would wait for ever for the job's turn on the device."""
+    loaded = LanguageModel.load(model, None, LoadSpec("float64"))
+    events = []
+
+    def get_model():
+        events.append("fetch")
+        return loaded
+
+    def score(shard):
+        def visit(gradients):
+            events.append("visit")
+            assert shard.parameters[gradients.name].shape == shard.only(1).parameters[gradients.name].shape
+
+        shard.only(0).visit_gradients(visit)
+        return [0, 1]
+
+    context = ScoringContext(Given(steps=[Pass("x", score)]), [], Encoder(Vocabulary(model), Encoding()), get_model)
+    run_pass(context, 0, context.read(support.entries(support.pairs(2))))
+    assert "fetch" not in events[events.index("visit") :]
+
+
 @pytest.mark.parametrize(
     ("steps", "message"),
     [
