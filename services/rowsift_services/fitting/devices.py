@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rowsift_services.modeling.memory.plans import DeviceMemory
 from rowsift_services.runtime import allocation, settings
-from rowsift_services.runtime.device import resident_bytes_before_model
+from rowsift_services.runtime.device import resident_bytes_before_model, verifier_bytes
 from rowsift_services.runtime.workers import cluster
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -35,7 +35,7 @@ def for_running_job(cap: int | None, processes: int = 1) -> DeviceMemory:
         import torch
 
         free_bytes, _ = torch.cuda.mem_get_info()
-        within_reach = free_bytes + torch.cuda.memory_reserved() + device.runtime_bytes
+        within_reach = free_bytes + torch.cuda.memory_reserved() - verifier_bytes() + device.runtime_bytes
     elif device.is_capped:
         # The cap also covers whatever else the process holds, such as a long dataset's tokens.
         within_reach = device.total_bytes + device.runtime_bytes - resident_bytes_before_model()

@@ -35,6 +35,8 @@ _warm_models: dict[Hashable, object] = {}
 _job_cache: dict[Hashable, object] = {}
 # The cap that is in force, in bytes.
 _memory_cap: int | None = None
+# The size of the verifier's weights. It stays loaded beside any job's model, and is no part of a job's cap.
+_verifier_bytes = 0
 
 
 def _host_pool() -> DevicePool:
@@ -80,6 +82,24 @@ def warm_model(key: Hashable, load: Callable[[], Model]) -> Model:
         return cast(Model, _warm_models[key])
 
 
+def clear_gpu_for(key: Hashable) -> None:
+    """Unload any model but this one from a GPU, so that a plan sees its memory as free. It may be vLLM's process."""
+    with take_turn(lambda: None):
+        if _uses_cuda() and _warm_models and key not in _warm_models:
+            unload_model()
+
+
+def note_verifier(size: int) -> None:
+    """Record how many bytes of this process's device the verifier holds from now on."""
+    global _verifier_bytes
+    _verifier_bytes = size
+
+
+def verifier_bytes() -> int:
+    """Return how many bytes of this process's device the verifier holds."""
+    return _verifier_bytes
+
+
 def switch_cache(cache: dict[Hashable, object]) -> None:
     """Empty the last job's cache of tensors, unless it is this one. The caller holds the device."""
     global _job_cache
@@ -119,7 +139,7 @@ def limit_memory(cap: int | None) -> None:
 
     if torch.cuda.is_available():
         _, total_bytes = torch.cuda.mem_get_info()
-        share = 1 if cap is None else (cap - CUDA_CONTEXT_BYTES) / total_bytes
+        share = 1 if cap is None else (cap + _verifier_bytes - CUDA_CONTEXT_BYTES) / total_bytes
         torch.cuda.set_per_process_memory_fraction(float(min(1, max(0, share))))
     elif platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
@@ -127,6 +147,12 @@ def limit_memory(cap: int | None) -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, threshold)
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * threshold)
         libc.malloc_trim(0)
+
+
+def lift_gpu_limit() -> None:
+    """Stop torch from holding this process to a job's cap, which would bind the verifier too."""
+    if _uses_cuda():
+        limit_memory(None)
 
 
 def resident_bytes_before_model() -> int:

@@ -9,14 +9,17 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from rowsift_services.runtime import parent_watchdog
+from rowsift_services.runtime import allocation, parent_watchdog
 from rowsift_services.runtime.endpoints import ApiServer
 
 _ENVIRONMENT = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+_GPU_RELEASE_SECONDS = 5
 
 
 class VllmProcess:
@@ -54,6 +57,15 @@ def _stop(watchdog: subprocess.Popen[bytes]) -> None:
     assert watchdog.stdin
     watchdog.stdin.close()
     watchdog.wait()
+    if not allocation.has_gpu_driver():
+        return
+    # The engine holds its GPU for a moment after the kill, and the next job plans from what is free.
+    deadline = time.monotonic() + _GPU_RELEASE_SECONDS
+    with suppress(OSError):
+        while time.monotonic() < deadline:
+            # Signal 0 does nothing, and fails once the group has no process left.
+            os.killpg(watchdog.pid, 0)
+            time.sleep(0.05)
 
 
 def _run_watchdog(command: list[str]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from rowsift_services.modeling.settings import LoadSpec
-from rowsift_services.runtime import gpu_health
+from rowsift_services.runtime import device, gpu_health
 from rowsift_services.runtime.store import manifests, models
 from rowsift_services.runtime.store.store import Store
 from rowsift_services.variants import checks
@@ -38,6 +38,8 @@ def judge_by_model(
         if key not in _loaded:
             gpu_health.require_usable()
             _loaded.clear()
+            device.note_verifier(0)
+            device.lift_gpu_limit()
             _loaded[key] = _load_verifier(store, spec)
         return _loaded[key].judge(candidates, explicit=spec.aggregation == "explicit", batch_tokens=batch_tokens)
 
@@ -62,6 +64,7 @@ def precision_of(store: Store, spec: VerifierSpec) -> str:
 
 def _load_verifier(store: Store, spec: VerifierSpec) -> "Verifier":
     from rowsift_services.modeling.encoding.encoder import Vocabulary
+    from rowsift_services.modeling.loading.quantization import stored_bytes
     from rowsift_services.modeling.model import LanguageModel
     from rowsift_services.variantqual.verifier import Verifier
 
@@ -70,4 +73,6 @@ def _load_verifier(store: Store, spec: VerifierSpec) -> "Verifier":
     base, adapter = models.local_folders(artifact)
     precision = precision_of(store, spec)
     model = LanguageModel.load_merged(base, adapter, LoadSpec(precision, quantization=spec.quantization))
-    return Verifier(model, Vocabulary(base, adapter), card)
+    verifier = Verifier(model, Vocabulary(base, adapter), card)
+    device.note_verifier(sum(map(stored_bytes, model.network.parameters())))
+    return verifier

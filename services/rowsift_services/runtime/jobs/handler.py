@@ -126,8 +126,10 @@ class JobHandler(Generic[S]):
 
         A job that gets its model here has a shard run again, with smaller settings, if it runs out of memory.
         """
+        key = (model_id, load, load_spec)
+        device.clear_gpu_for(key)
         self.memory.plan_once(plan, load_spec)
-        model = device.warm_model((model_id, load, load_spec), lambda: load(*self.model_folders(model_id), load_spec))
+        model = device.warm_model(key, lambda: load(*self.model_folders(model_id), load_spec))
         self.memory.apply_to(model, load_spec)
         return model
 

@@ -37,9 +37,13 @@ def run_shard(handler: JobHandler[Spec], stage: int, shard: int, on_progress: Ca
         device.switch_cache(handler.device_cache)
         device.limit_memory(handler.device_memory)
     compute = partial(handler.run_shard, stage, shard)
-    # The whole shard is run again, since a batch that fails may have added some of its rows to a sum. Processes that
-    # share a shard cannot do that alone, so their handler retries its own steps.
-    record = compute() if handler.collective else handler.memory.run(compute)
+    try:
+        # The whole shard is run again, since a batch that fails may have added some of its rows to a sum. Processes
+        # that share a shard cannot do that alone, so their handler retries its own steps.
+        record = compute() if handler.collective else handler.memory.run(compute)
+    finally:
+        if handler.device_memory:
+            device.lift_gpu_limit()
     if isinstance(record, Path):
         handler.store.create_file(handler.shard_key(stage, shard), record)
     else:

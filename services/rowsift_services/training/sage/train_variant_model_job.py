@@ -18,6 +18,7 @@ from rowsift_services.fitting import devices
 from rowsift_services.fitting.job_memory import JobMemory
 from rowsift_services.modeling.memory.workloads import Training
 from rowsift_services.modeling.settings import LoadSpec
+from rowsift_services.runtime.device import limit_memory
 from rowsift_services.runtime.jobs.handler import Spec
 from rowsift_services.runtime.store import models
 from rowsift_services.runtime.store.ids import DatasetId, ModelId
@@ -167,6 +168,8 @@ class TrainVariantModel(TrainingJobHandler[VariantModelSpec]):
         job_memory = replace(job_memory, execution={**self.execution, "device_memory": free_bytes - vllm_bytes})
         # vLLM cannot start twice in one process, so this stage is never tried again.
         job_memory.settings(self, precision).apply_to(trainer)
+        # Planning has capped the process at the trainer's part, and vLLM takes its own from the same allocator.
+        limit_memory(self.device_memory)
 
     @cached_property
     def _variants(self) -> list[Variant]:
