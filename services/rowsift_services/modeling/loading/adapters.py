@@ -37,6 +37,8 @@ def attach(network: "PreTrainedModel", adapter: Path, *, trainable: bool) -> "Pe
 
     A network on the meta device needs only the adapter's settings.
     """
+    import torch
+
     from rowsift_services.modeling.loading import adapter_names
 
     is_meta = network.device.type == "meta"
@@ -59,7 +61,7 @@ def attach(network: "PreTrainedModel", adapter: Path, *, trainable: bool) -> "Pe
             key_mapping=adapter_names.KEY_MAPPING,
             strict_adapter_check="ignore",
         )
-    except InputError:
+    except (InputError, torch.OutOfMemoryError):
         raise
     except (OSError, KeyError, ValueError, RuntimeError, SafetensorError) as error:
         cause = " ".join(str(error).split())[:300]

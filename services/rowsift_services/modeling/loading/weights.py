@@ -95,6 +95,8 @@ def _from_pretrained(
         with _BUILDING:
             if is_quantized:
                 network, report = quantization.from_pretrained(auto_class, base, config, load_spec, **options)
+                # Only the weights that were quantised are there yet, and a wrapper is run before it is returned.
+                network.to(device)
             else:
                 network, report = auto_class.from_pretrained(base, config=config, **options)
     except (OSError, ValueError, ImportError, SafetensorError) as error:
