@@ -66,7 +66,7 @@ class TrainingService(training_pb2_grpc.TrainingServiceServicer):
             spec.verifier = None
         elif spec.verifier is None:
             raise InputError("GRPO needs a verifier for its reward. Give one.")
-        versions = _SAGE_VERSIONS | catalog.versions()
+        versions = _SAGE_VERSIONS | catalog.versions() | models.architecture_versions(model, for_training=True)
         return pb.TrainVariantModelResponse(job=rpc.start_job(self._runner, TrainVariantModel, spec, versions, request))
 
 

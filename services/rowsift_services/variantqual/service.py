@@ -9,6 +9,7 @@ from rowsift.v1 import variantqual_pb2 as pb
 from rowsift.v1 import variantqual_pb2_grpc
 from rowsift_services.plugins import Item
 from rowsift_services.runtime.server import diagnosis, rpc
+from rowsift_services.runtime.store import manifests, models
 from rowsift_services.runtime.workers.runner import Runner
 from rowsift_services.variantqual import judging
 from rowsift_services.variantqual.make_examples_job import MakeExamplesHandler
@@ -42,7 +43,8 @@ class VariantQualService(variantqual_pb2_grpc.VariantQualServiceServicer):
         spec = rpc.parse(VerifySpec, request.spec, self._store)
         resolution = spec.memory(self._store, rpc.execution_settings(request)).resolve()
         spec.verifier.precision = resolution.precision
-        versions = verdicts.VERSIONS | catalog.versions()
+        verifier = manifests.load(self._store, spec.verifier.model)
+        versions = verdicts.VERSIONS | catalog.versions() | models.architecture_versions(verifier)
         job = rpc.start_job(self._runner, VerifyHandler, spec, versions, request, resolution.notices)
         return pb.VerifyDatasetResponse(job=job)
 
