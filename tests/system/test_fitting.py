@@ -131,6 +131,16 @@ def test_the_verifier_keeps_to_the_limit(client, unloadable_1b):
         client.verify(ITEMS, model=unloadable_1b, device_memory="2GB")
 
 
+def test_a_workflow_says_that_its_max_length_will_not_shorten_test_items(client, unloadable_1b):
+    run = client._start_run({"device_memory": 4 * 10**9})
+    setup = ArmSetup(
+        model=run.read_model(unloadable_1b), settings={}, seed=0, precision="auto", encoding=encoding_message({})
+    )
+    long_item = {**ITEMS[0], "context": "the parcel is late " * 25_000}
+    with pytest.raises(InputError, match=r"--max-length \d+.* cuts no test items, .* those of items "):
+        setup.fitted(run, None, [Benchmark("items", run.read_dataset([long_item], "benchmark"), {})])
+
+
 def test_all_arms_get_the_precision_that_memory_decides(client, unloadable_1b):
     # The weights take 4.9 GB in float32, and half of that in bfloat16.
     run = client._start_run({"device_memory": int(4 * WEIGHTS_1B)})

@@ -91,7 +91,7 @@ class ArmSetup:
         """
         # Training needs more, so a change that makes it fit most likely serves evaluation too.
         plans = [] if pool is None else [self.check_training(run, pool)]
-        plans += [run.quiet().check_evaluate(**self._evaluation_fields(None, benchmark)) for benchmark in benchmarks]
+        plans += [self._check_evaluation(run, benchmark) for benchmark in benchmarks]
         changed = next((plan for plan in plans if plan.precision != (self.precision or "auto")), None)
         if changed is None:
             return self
@@ -118,6 +118,18 @@ class ArmSetup:
         """Measure a trained model on a benchmark, or with None the model as it came."""
         subject = benchmark.name if self.names_benchmarks else None
         return run.about(subject).evaluate(f"Evaluating {label}", **self._evaluation_fields(model, benchmark))
+
+    def _check_evaluation(self, run: Run, benchmark: Benchmark) -> MemoryPlan:
+        """Raise the error that evaluating on a benchmark would, and return how it would fit in memory."""
+        try:
+            return run.quiet().check_evaluate(**self._evaluation_fields(None, benchmark))
+        except PreconditionError as error:
+            if "--max-length" not in str(error):
+                raise
+            raise PreconditionError(
+                f"{error} This command's --max-length cuts no test items, so in its place, shorten those of "
+                f"{benchmark.name} to that many tokens."
+            ) from None
 
     def _evaluation_fields(self, model: Artifact | None, benchmark: Benchmark) -> EvaluateFields:
         spec = benchmark.spec | {
