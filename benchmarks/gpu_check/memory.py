@@ -1,5 +1,6 @@
 """Checks the planner against the most memory that each job really allocates."""
 
+import gc
 import importlib.util
 from collections.abc import Callable
 from dataclasses import replace
@@ -49,6 +50,9 @@ def _measure(subject: Subject, name: str, quantization: str | None = None, cap_b
 
 def _peaks_on_gpu(run: Callable[[], None]) -> dict[str, int]:
     """Return the peak of the tensors, the peak with fragmentation, and what the process holds outside torch."""
+    # A part's first measurement has just drawn the random weights on the GPU.
+    gc.collect()
+    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     run()
     free_bytes, total_bytes = torch.cuda.mem_get_info()

@@ -43,6 +43,8 @@ def _attempt(measure: Callable[[], Figures]) -> Figures:
     """Run a measurement on an empty device. A failure is recorded, since time on a GPU is too dear to stop at one."""
     gc.collect()
     torch.cuda.empty_cache()
+    # Rowsift turns this off for the whole process, so a plain baseline would otherwise depend on what ran before it.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     started = time.monotonic()
     try:
         figures = measure()

@@ -9,7 +9,7 @@ from rowsift_services.fitting import devices
 from rowsift_services.runtime import device
 from rowsift_services.runtime.store.store import Store
 from rowsift_services.scoring.score_job import ScoreHandler
-from tests import support
+from tests import quantized, support
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -59,12 +59,33 @@ def test_a_trace_through_an_index_finds_the_processor_s_rows(client, on_cpu, mod
     assert_near(found["score"].to_numpy(), expected["score"].to_numpy())
 
 
-def test_training_gives_the_processor_s_model(client, on_cpu, model):
-    def likelihoods(connection):
-        tuned = connection.train(POOL[:32], model, tuning="full", precision="float32")
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+def test_training_gives_the_processor_s_model(client, on_cpu, model, tuning, workers):
+    """A GPU packs its rows. Two exchange their gradients through NCCL, and in full tuning they share the weights."""
+    if workers > torch.cuda.device_count():
+        pytest.skip("there is only one GPU")
+
+    def likelihoods(connection, **settings):
+        tuned = connection.train(POOL[:32], model, tuning=tuning, precision="float32", fresh=True, **settings)
         return connection.eval(QUESTIONS, tuned, precision="float32").table()["log_probabilities"].to_pylist()
 
-    assert_near(likelihoods(client), likelihoods(on_cpu))
+    assert_near(likelihoods(client, workers=workers), likelihoods(on_cpu))
+
+
+@pytest.mark.parametrize("is_saved_in_nf4", [False, True])
+def test_weights_in_nf4_give_the_scores_of_their_rounded_values(client, on_cpu, model, tmp_path, is_saved_in_nf4):
+    settings = {"method": "grad-sim", "precision": "float32"}
+    source = quantized.save_with_bitsandbytes(tmp_path / "nf4", model) if is_saved_in_nf4 else model
+    found = scores(client, model=source, quantization="nf4", **settings)
+    expected = scores(on_cpu, model=quantized.save_rounded(tmp_path / "rounded", model), **settings)
+    # The two devices may round a weight that lies half-way between two codes differently.
+    assert_near(found, expected, 1e-2)
+
+
+def test_a_cap_changes_no_score(client, model):
+    settings = {"method": "grad-sim", "model": model, "precision": "float32", "fresh": True}
+    assert_near(scores(client, device_memory="3GB", **settings), scores(client, **settings))
 
 
 def test_bfloat16_is_used_only_if_it_keeps_the_ranking(client, model):
