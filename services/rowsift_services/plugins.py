@@ -331,6 +331,8 @@ class Method:
     default_parameters: ClassVar[str] = "all"
     # False if a column takes far less memory than a gradient, so that all can be scored at once.
     in_blocks: ClassVar[bool] = True
+    # False for a method that cannot work in bfloat16, so that it is never given that to save memory.
+    allows_bfloat16: ClassVar[bool] = True
     # False for a method that gives the model text of its own making, so that rows are not encoded.
     reads_tokens: ClassVar[bool] = True
     # Whether the model is a causal language model, or one for sequence classification.

@@ -141,6 +141,13 @@ def test_a_workflow_says_that_its_max_length_will_not_shorten_test_items(client,
         setup.fitted(run, None, [Benchmark("items", run.read_dataset([long_item], "benchmark"), {})])
 
 
+def test_a_method_that_needs_float32_is_neither_given_nor_offered_bfloat16(client, unloadable_1b):
+    # The weights take 4.9 GB in float32, and half of that in bfloat16.
+    with pytest.raises(InputError, match="does not fit") as refusal:
+        client.score(POOL, REFERENCES, unloadable_1b, method="mates-probe", device_memory=int(4 * WEIGHTS_1B))
+    assert "bfloat16" not in str(refusal.value)
+
+
 def test_all_arms_get_the_precision_that_memory_decides(client, unloadable_1b):
     # The weights take 4.9 GB in float32, and half of that in bfloat16.
     run = client._start_run({"device_memory": int(4 * WEIGHTS_1B)})

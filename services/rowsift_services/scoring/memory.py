@@ -51,7 +51,9 @@ def score_memory(
     return JobMemory(
         job_name=f"Scoring with {spec.method}",
         model=manifests.load(store, spec.model, "model"),
-        workload=replace(workload, precision=spec.precision, quantization=spec.quantization),
+        workload=replace(
+            workload, precision=spec.precision, allows_bfloat16=method.allows_bfloat16, quantization=spec.quantization
+        ),
         execution=execution,
         datasets=[dataset for dataset in (spec.pool, spec.references) if dataset],
         encoding=spec.encoding,

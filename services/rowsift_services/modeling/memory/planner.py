@@ -139,7 +139,7 @@ class Planner:
         """Yield the plan for a job as it was asked for, and then plans that give up more and more of its defaults."""
         plan = self.plan(workload)
         yield plan
-        if workload.precision == "auto" and plan.precision == "float32":
+        if workload.precision == "auto" and plan.precision == "float32" and workload.allows_bfloat16:
             notice = f"The model runs in bfloat16, because float32 would need {self._shortfall(plan)}."
             plan = replace(self.plan(replace(workload, precision="bfloat16")), notices=(notice,))
             yield plan
@@ -180,7 +180,7 @@ class Planner:
         if isinstance(workload, GradientScoring) and workload.block:
             sizes = _halvings(min(workload.block, workload.columns) // 2, 1)
             yield [(f"--block {size}", replace(workload, block=size)) for size in sizes]
-        if workload.precision == "float32":
+        if workload.precision == "float32" and workload.allows_bfloat16:
             yield [("--precision bfloat16", replace(workload, precision="bfloat16"))]
         if isinstance(workload, Training) and workload.tuning == "full":
             yield [("--tuning lora", replace(workload, tuning="lora"))]

@@ -40,6 +40,8 @@ class Workload:
     rows: int | None = None
     # "auto", "float32" or "bfloat16".
     precision: str = "auto"
+    # Whether the planner may choose or suggest bfloat16.
+    allows_bfloat16: bool = True
     quantization: str | None = None
     # The user's own `--batch-tokens`, which the planner then leaves alone.
     batch_tokens: int | None = None

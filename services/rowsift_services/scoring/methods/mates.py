@@ -36,6 +36,7 @@ class Probe(Method):
     """How far one Adam step on the row lowers each reference's loss. It reads all references for every row."""
 
     reads_training = True
+    allows_bfloat16 = False
     aggregates = UNPOOLED_AGGREGATES
     meaning = "A reference's loss before a step on the row, less its loss after it: higher is better."
     neutral_score = 0.0
