@@ -50,7 +50,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Return whether an error is a refusal of memory. On a processor, torch says so only in words."""
     if isinstance(error, MemoryError):
         return True
-    return any(words in str(error) for words in ("out of memory", "allocate memory"))
+    return any(words in str(error) for words in ("out of memory", "allocate memory", "CUBLAS_STATUS_ALLOC_FAILED"))
 
 
 def _translate(error: BaseException, folder: Path) -> RowsiftError:

@@ -7,7 +7,7 @@ from rowsift.v1 import variantgen_pb2 as pb
 from rowsift.v1 import variantgen_pb2_grpc
 from rowsift_services.runtime.endpoints import Endpoint
 from rowsift_services.runtime.server import rpc
-from rowsift_services.runtime.store import manifests
+from rowsift_services.runtime.store import manifests, models
 from rowsift_services.runtime.workers.runner import Runner
 from rowsift_services.variantgen import backends
 from rowsift_services.variantgen.augment_job import AugmentHandler, AugmentSpec
@@ -52,7 +52,9 @@ class VariantGenService(variantgen_pb2_grpc.VariantGenServiceServicer):
         if spec.verifier is None:
             raise InputError("These types need a verifier. Give one.")
         # Reading a card refuses a model that was trained for the other role.
-        ModelCard.read(manifests.load(self._store, spec.verifier.model), "verifier")
+        verifier = manifests.load(self._store, spec.verifier.model)
+        ModelCard.read(verifier, "verifier")
+        versions = models.architecture_versions(verifier)
         if spec.quantization and spec.backend not in (None, "transformers"):
             raise InputError(
                 f"--backend {spec.backend} cannot quantise the generator. Give --backend transformers, or leave out "
@@ -62,11 +64,11 @@ class VariantGenService(variantgen_pb2_grpc.VariantGenServiceServicer):
         if spec.backend not in backends.BUILT_IN:
             if spec.generator:
                 raise InputError(f"The endpoint {spec.backend!r} has its own model. Leave out --generator.")
-            return {"outside": Endpoint(spec.backend).identity}
+            return versions | {"outside": Endpoint(spec.backend).identity}
         if spec.generator is None:
             raise InputError("These types need a generator. Give one.")
         self._check_generator(spec.generator, spec.backend)
-        return {}
+        return versions | models.architecture_versions(manifests.load(self._store, spec.generator))
 
     def _check_generator(self, model_id: str, backend: str) -> None:
         """Refuse a model that was trained as a verifier, or whose base the back end does not serve."""

@@ -141,3 +141,18 @@ def test_a_gpu_is_given_no_more_operations_for_more_distinct_lengths(makers, mon
         return counter.count
 
     assert count_operations(24) == count_operations(2)
+
+
+def test_an_expert_with_no_tokens_gets_nothing_even_if_the_kernel_leaves_its_memory_unwritten(monkeypatch):
+    grouped_mm = torch.nn.functional.grouped_mm
+
+    def leaving_garbage(*args, **kwargs):
+        return grouped_mm(*args, **kwargs).index_fill(0, torch.tensor([0, 2]), torch.nan)
+
+    monkeypatch.setattr(products, "is_launch_bound", lambda _: True)
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", leaving_garbage)
+    left, right = torch.randn(2, 12, 8, generator=torch.Generator().manual_seed(0))
+    totals = torch.zeros(4, 8, 8)
+    products.add_group_products(totals, left, right, torch.tensor([0, 4, 4, 12], dtype=torch.int32))
+    expected = [left[tokens].T @ right[tokens] for tokens in (slice(0), slice(4), slice(0), slice(4, 12))]
+    torch.testing.assert_close(totals, torch.stack(expected))

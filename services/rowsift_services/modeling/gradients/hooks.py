@@ -154,12 +154,12 @@ class FactorHooks:
 
 @contextmanager
 def suppress_rule_errors() -> Iterator[None]:
-    """Suppress the error of a rule that does not suit its layer. A stopped job or a lack of memory is not one."""
+    """Suppress the error of a rule that does not suit its layer. A stopped job or a device's failure is not one."""
     try:
         yield
     except (RowsiftError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        # On a CPU, torch reports a lack of memory as a plain RuntimeError.
-        if "allocate memory" in str(error):
+        # torch reports a lack of memory on a CPU, and a failure of cuBLAS, as a plain RuntimeError.
+        if "allocate memory" in str(error) or "CUDA error" in str(error):
             raise

@@ -74,7 +74,10 @@ def multiply_groups(values: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 def add_group_products(totals: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
     """Add left^T right over each group of tokens to that group's total, [groups, m, n]."""
     if _has_grouped_kernel(left, totals):
-        totals += nn.functional.grouped_mm(left.contiguous().T, right.to(left.dtype).contiguous(), offs=ends)
+        products = nn.functional.grouped_mm(left.contiguous().T, right.to(left.dtype).contiguous(), offs=ends)
+        # On some GPUs, the kernel writes nothing for a group with no tokens, which leaves whatever was in that memory.
+        is_empty = torch.diff(ends, prepend=ends.new_zeros(1)) == 0
+        totals += products.masked_fill_(is_empty[:, None, None], 0)
         return
     for group, tokens in _groups(ends):
         totals[group].addmm_(left[tokens].T.to(totals.dtype), right[tokens].to(totals.dtype))
