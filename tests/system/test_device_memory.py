@@ -13,7 +13,7 @@ from benchmarks import memory
 from rowsift._shared.wire import MOMENTS_FILE
 from rowsift.errors import PreconditionError
 from rowsift_services.modeling.memory.planner import Planner
-from rowsift_services.modeling.memory.plans import SPARE_SHARE, DeviceMemory
+from rowsift_services.modeling.memory.plans import DeviceMemory
 from rowsift_services.modeling.memory.workloads import GradientScoring
 from rowsift_services.runtime.store import manifests
 from rowsift_services.runtime.store.store import Store
@@ -36,7 +36,7 @@ def size_that_just_fits(model, workload):
     """Return the smallest cap under which the planner finds room for a workload on the pool."""
     device = DeviceMemory(1, is_gpu=False, is_capped=True)
     least = Planner(model, None, device).plan(replace(workload, longest_row=LENGTH, rows=2 * len(POOL)))
-    return int(least.peak_bytes / (1 - SPARE_SHARE)) + 1000
+    return device.size_for(least.peak_bytes) + 1000
 
 
 def test_a_cap_that_leaves_room_names_the_same_job(client, model):

@@ -106,7 +106,7 @@ class JobMemory(Generic[WorkloadT]):
         if not plan.fits:
             handler.job.add_notice(
                 f"{self.job_name} may run out of memory: it needs about {format_size(plan.peak_bytes)}, and "
-                f"{format_size(device.total_bytes - device.taken_bytes)} is free."
+                f"{format_size(device.total_bytes - device.taken_bytes)} is free. To be safe, free some or allow more."
             )
         has_smaller_batches = plan.settings.batch_tokens < fastest_settings(plan.workload, device).batch_tokens
         if plan.settings.has_dropout and has_smaller_batches:

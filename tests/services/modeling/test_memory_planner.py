@@ -225,3 +225,11 @@ def test_a_classifier_is_planned_as_one(tmp_path):
     plan = on_gpu(folder, 24).plan(Inference(is_classifier=True, longest_row=64, checks_precision=True))
     assert plan.parts["weights"] == 4 * network.num_parameters()
     assert plan.parts["activations"] > 0
+
+
+@pytest.mark.parametrize(("peak_gb", "cpu_gb", "gpu_gb"), [(0.9, 1.2, 1.0), (9, 10, 10)])
+def test_a_small_job_on_a_cpu_is_left_more_than_a_tenth_to_spare(peak_gb, cpu_gb, gpu_gb):
+    for is_gpu, gigabytes in ((False, cpu_gb), (True, gpu_gb)):
+        size = DeviceMemory(1, is_gpu).size_for(int(peak_gb * 1e9))
+        assert size == pytest.approx(gigabytes * 1e9)
+        assert DeviceMemory(size, is_gpu).usable_bytes == pytest.approx(peak_gb * 1e9)

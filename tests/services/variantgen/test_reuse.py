@@ -30,7 +30,7 @@ def test_variants_are_stored_and_only_other_settings_write_them_again(client, sa
         *map(days, (0, 0, 2, 4, 0))
     ]
     assert hosted.seen[2]["temperature"] == 0.3
-    assert all(0 < request["max_tokens"] < 1000 for request in hosted.seen)
+    assert all(0 < request["max_completion_tokens"] < 1000 for request in hosted.seen)
 
 
 def test_new_weights_in_the_same_folder_are_served_under_a_new_name(

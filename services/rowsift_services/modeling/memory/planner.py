@@ -17,7 +17,6 @@ from rowsift_services.modeling.memory.footprint import Footprint, count_weights
 from rowsift_services.modeling.memory.plans import (
     MIN_BATCH_TOKENS,
     MIN_GRADIENT_BYTES,
-    SPARE_SHARE,
     DeviceMemory,
     JobPlan,
     MemorySettings,
@@ -112,7 +111,7 @@ class Planner:
 
     def size_needed(self, plan: JobPlan[Workload]) -> int:
         """Return the smallest memory, in bytes, in which a plan fits with the usual share to spare."""
-        size = plan.peak_bytes / (1 - SPARE_SHARE)
+        size = self._device.size_for(plan.peak_bytes)
         step = GIGABYTE if size > 10 * GIGABYTE else GIGABYTE // 10
         return math.ceil(size / step) * step
 

@@ -1,5 +1,6 @@
 """What the planner is given and what it answers: a device's memory, a model's memory settings, and a plan."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
@@ -15,7 +16,9 @@ DROPOUT_NOTICE = "Smaller batches draw other masks for dropout, so the result di
 MIN_BATCH_TOKENS = 64
 MIN_GRADIENT_BYTES = 1 << 26
 # The share of the memory that a plan leaves unused, for fragmentation and for the estimate's error.
-SPARE_SHARE = 0.1
+_SPARE_SHARE = 0.1
+# On a CPU, what libraries and a method's arithmetic on the host add does not shrink with the model.
+_MIN_CPU_SPARE_BYTES = 300 * 10**6
 # These parts of a peak are known exactly. The others may be overestimated by the share below.
 EXACT_PARTS = ("weights", "adapter", "optimiser", "reference gradients")
 _ESTIMATE_ERROR = 0.3
@@ -40,7 +43,16 @@ class DeviceMemory:
     @property
     def usable_bytes(self) -> int:
         """The most that a plan may use."""
-        return int((self.total_bytes - self.taken_bytes) * (1 - SPARE_SHARE))
+        free_bytes = self.total_bytes - self.taken_bytes
+        return max(0, min(int(free_bytes * (1 - _SPARE_SHARE)), free_bytes - self._min_spare_bytes))
+
+    def size_for(self, peak_bytes: int) -> int:
+        """Return the smallest memory of this kind in which a plan with that peak fits."""
+        return max(math.ceil(peak_bytes / (1 - _SPARE_SHARE)), peak_bytes + self._min_spare_bytes)
+
+    @property
+    def _min_spare_bytes(self) -> int:
+        return 0 if self.is_gpu else _MIN_CPU_SPARE_BYTES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,8 +122,8 @@ class JobPlan(Generic[WorkloadT]):
     def is_hopeless(self) -> bool:
         """Whether the job cannot fit even if the estimate is too high, so that it is not worth a try."""
         if self.device.is_capped and not self.device.is_gpu:
-            # Nothing would stop the process at the cap.
-            return self.peak_bytes > self.device.total_bytes
+            # Nothing would stop the process at the cap, so the estimate's error must fit under it too.
+            return self.device.size_for(self.peak_bytes) > self.device.total_bytes
         estimated_bytes = sum(size for name, size in self.parts.items() if name not in EXACT_PARTS)
         return self.peak_bytes - _ESTIMATE_ERROR * estimated_bytes > self.device.total_bytes
 
