@@ -26,11 +26,15 @@ def test_a_size_is_read_in_its_unit(size, byte_count):
     assert parse_size("--device-memory", size) == byte_count
 
 
-@pytest.mark.parametrize(
-    "size", ["24", 24, "24000", "0GB", "-1GB", "GB", "", "24 bananas", "nanGB", "1e400GB", "2,5GB"]
-)
+@pytest.mark.parametrize("size", ["24", 24, "24000", "-1GB", "GB", "", "24 bananas", "nanGB", "1e400GB", "2,5GB"])
 def test_a_size_that_could_be_misread_is_refused(size):
     with pytest.raises(InputError, match="Give a size with its unit, such as 24GB"):
+        parse_size("--device-memory", size)
+
+
+@pytest.mark.parametrize("size", ["0GB", "0.1MB", "2000TB"])
+def test_a_size_that_has_a_unit_is_not_asked_for_one(size):
+    with pytest.raises(InputError, match="Give a size between 1MB and 1000TB"):
         parse_size("--device-memory", size)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 
@@ -15,6 +16,7 @@ from rowsift.v1 import artifacts_pb2
 from rowsift.workflows._evaluation import Benchmark
 from rowsift.workflows._experiment import ArmSetup
 from tests import questions, support
+from tests.services.runtime.test_safety import edited
 
 POOL = support.pairs(40)
 REFERENCES = support.pairs(3, seed=1)
@@ -61,15 +63,74 @@ def test_fit_needs_no_weights_and_its_remedy_is_one_that_fits(client, cli, confi
     assert jobs["clean"]["peak_gb"] >= max(jobs["train"]["peak_gb"], jobs["eval"]["peak_gb"])
 
     (remedy,) = [remedy for remedy in evaluation["remedies"] if remedy["flags"] == "--quantization nf4"]
-    quantized = by_name(client.fit(config_8b, device_memory="16GB", quantization="nf4"))
+    in_nf4 = client.fit(config_8b, device_memory="16GB", quantization="nf4")
+    quantized = by_name(in_nf4)
     assert quantized["eval"]["fits"]
     assert quantized["eval"]["peak_gb"] == remedy["peak_gb"] < 16
     assert "train-full" not in quantized
+    assert any(notice.startswith("`train --tuning full` is left out") for notice in in_nf4["notices"])
+    assert whole["parameter_count"] == in_nf4["parameter_count"] == pytest.approx(WEIGHTS_8B, rel=0.001)
 
     text = " ".join(format_fit(whole).split())
-    assert "on a GPU with 16 GB, with rows of 2,048 tokens" in text
+    assert "(8.03B parameters) on a GPU with 16 GB, with rows of 2,048 tokens" in text
     assert "Evaluation needs" in text
     assert "Give --quantization nf4" in text
+
+
+def misfit(name, peak_gb, *remedies, refused=True, changes=()):
+    """Return the plan of a step that does not fit."""
+    settings = {"precision": "bfloat16", "batch_tokens": 64, "checkpointing": True, "parameters": None}
+    verdict = {"fits": False, "refused": refused, "changes": changes, "needed_gb": peak_gb + 5}
+    remedies = [{"flags": flags, "peak_gb": 20} for flags in remedies]
+    return {"step": name, "peak_gb": peak_gb, "remedies": remedies, **settings, **verdict}
+
+
+def notes_on(*steps):
+    """Return the notes that `fit` prints for a command with some steps."""
+    job = {"name": "clean", "peak_gb": 60, "steps": steps}
+    device = {"device": "GPU", "device_gb": 24, "row_tokens": 2048}
+    text = format_fit({"model": "m", "parameter_count": 10**9, "quantization": None, "jobs": [job], **device})
+    return [note.strip() for note in " ".join(text.split("\n\n")[2].split()).split("clean:")[1:]]
+
+
+@pytest.mark.parametrize(
+    ("for_scoring", "for_training", "advice"),
+    [
+        (
+            ["--quantization nf4"],
+            ["--quantization nf4 --max-length 512"],
+            "Give --quantization nf4 --max-length 512, or use",
+        ),
+        (
+            ["--quantization nf4", "--max-length 1024"],
+            ["--quantization nf4", "--max-length 256"],
+            "Give --quantization nf4 or --max-length 256, or use",
+        ),
+        (["--quantization nf4"], [], "Use"),
+    ],
+)
+def test_a_command_gets_one_note_whose_remedies_serve_all_its_steps(for_scoring, for_training, advice):
+    notes = notes_on(misfit("Training", 50, *for_training), misfit("Scoring", 60, *for_scoring))
+    assert notes == [f"Scoring needs 60 GB. {advice} a device with 65 GB."]
+
+
+def test_a_command_that_may_fit_says_which_defaults_give_way():
+    change, advice = notes_on(misfit("Tracing", 23, refused=False, changes=["The model runs in bfloat16."]))
+    assert change == "The model runs in bfloat16."
+    assert advice.startswith("Tracing needs 23 GB, and may run out of memory.")
+
+
+def test_fit_names_the_quantisation_in_which_a_model_was_saved(client, model, tmp_path):
+    saved_as = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    folder = edited(model, tmp_path / "nf4", "config.json", quantization_config=saved_as)
+    assert client.fit(folder)["quantization"] == "nf4"
+
+
+def test_a_config_with_a_value_of_the_wrong_type_is_bad_input(client, model, tmp_path):
+    folder = edited(model, tmp_path / "typo", "config.json", hidden_size="4096x")
+    for start in (client.fit, partial(client.eval, ITEMS), partial(client.train, POOL)):
+        with pytest.raises(InputError, match=r"config.json has a wrong value: .*hidden_size.*4096x.* Correct it"):
+            start(folder)
 
 
 def test_fit_sends_no_weights_and_plans_an_adapter_with_its_base(client, tmp_path):
@@ -157,8 +218,7 @@ def test_all_arms_get_the_precision_that_memory_decides(client, unloadable_1b):
     benchmark = Benchmark("items", run.read_dataset(ITEMS, "benchmark"), {})
     assert setup.fitted(run, run.read_dataset(POOL, "pool"), [benchmark]).precision == "bfloat16"
     (notice,) = run.notices
-    assert "float32 would need" in notice
-    assert notice.endswith("Every arm is trained and evaluated in bfloat16.")
+    assert notice == "Every arm is trained and evaluated in bfloat16, because float32 would not fit."
 
 
 def test_a_command_that_cannot_use_a_setting_says_so(client, model, caplog):

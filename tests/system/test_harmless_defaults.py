@@ -115,6 +115,12 @@ def test_several_files_of_references_all_count_and_a_recipe_keeps_them(cli, clie
     assert again["references"]["name"] == "casino.jsonl, rude.jsonl"
 
 
+def test_a_bm25_control_that_ranks_nothing_is_not_blamed_on_the_method(client, model):
+    summary = client.curate(POOL, UNRELATED, support.pairs(4), model, method="random", keep=3, draws=2, epochs=1)
+    about_ties = [notice for notice in summary["notices"] if "same score" in notice or "another" in notice]
+    assert about_ties == ["There is no BM25 arm, because BM25 gives every row the same score."]
+
+
 def test_curate_refuses_scores_that_rank_nothing_and_names_rows_that_only_tied(client, tmp_path):
     with pytest.raises(InputError, match="bm25 gives every row the score 0, so it cannot choose"):
         client.curate(POOL, UNRELATED, keep=3, train=False, output=tmp_path / "out")

@@ -1,4 +1,4 @@
-"""How a metric's values are written: an accuracy in percent, and a loss as it is."""
+"""How figures are written: an accuracy in percent, a loss as it is, and a count with its noun."""
 
 NAMES = {
     "acc": "accuracy",
@@ -31,3 +31,8 @@ def heading(metric: str) -> str:
     """Return a table's heading for a metric, with its unit."""
     name = metric if metric.startswith(("acc", "loss")) else metric.upper()
     return f"{name}, {'%' if is_share(metric) else 'nats'}"
+
+
+def count_rows(count: int) -> str:
+    """Format a number of rows, as in "1 row" and "2,000 rows"."""
+    return "1 row" if count == 1 else f"{count:,} rows"

@@ -23,6 +23,8 @@ def parse_size(flag: str, size: str | int) -> int:
         byte_count = float(match["number"]) * unit
         if _LEAST_BYTES <= byte_count <= _MOST_BYTES:
             return round(byte_count)
+        if match["prefix"]:
+            raise InputError(f"{flag} cannot be {size!r}. Give a size between 1MB and 1000TB, such as 24GB.")
     raise InputError(f"{flag} cannot be {size!r}. Give a size with its unit, such as 24GB, 2.5GB, 22GiB or 800MB.")
 
 

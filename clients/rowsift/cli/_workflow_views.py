@@ -124,7 +124,7 @@ def _format_dry_run(estimate: "DryRunSummary") -> str:
     else:
         action = f"drop at most {estimate['dropped']['rows']:,}"
     rows = [
-        (step["step"], step["runs"], f"{step['rows']:,}", duration(step["seconds"]), f"{step['sample']:,} rows")
+        (step["step"], step["runs"], f"{step['rows']:,}", duration(step["seconds"]), figures.count_rows(step["sample"]))
         for step in estimate["plan"]
     ]
     totals = (

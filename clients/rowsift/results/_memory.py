@@ -61,8 +61,10 @@ class FitSummary(TypedDict):
 
     model: str | None
     """The model's name."""
+    parameter_count: int
+    """How many weights it has, without those of an adapter or of a vision tower."""
     quantization: str | None
-    """The quantisation that was asked for, if any."""
+    """The quantisation that was asked for, or else the one in which the model was saved, if any."""
     device: str
     """Either "GPU" or "CPU"."""
     device_gb: float

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rowsift/v1/memory.proto\x12\nrowsift.v1\"X\n\x08Planning\x12\x16\n\tgpu_bytes\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12\x17\n\nrow_tokens\x18\x02 \x01(\rH\x01\x88\x01\x01\x42\x0c\n\n_gpu_bytesB\r\n\x0b_row_tokens\"\x86\x01\n\nMemoryPlan\x12\x11\n\tprecision\x18\x01 \x01(\t\x12\x17\n\nparameters\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x0f\n\x07notices\x18\x03 \x03(\t\x12,\n\x08\x65stimate\x18\x04 \x01(\x0b\x32\x1a.rowsift.v1.MemoryEstimateB\r\n\x0b_parameters\"\x89\x03\n\x0eMemoryEstimate\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x12\n\npeak_bytes\x18\x02 \x01(\x04\x12\x34\n\x05parts\x18\x03 \x03(\x0b\x32%.rowsift.v1.MemoryEstimate.PartsEntry\x12\x0c\n\x04\x66its\x18\x04 \x01(\x08\x12\x12\n\nis_refused\x18\x05 \x01(\x08\x12\x14\n\x0c\x64\x65vice_bytes\x18\x06 \x01(\x04\x12\x0e\n\x06is_gpu\x18\x07 \x01(\x08\x12\x12\n\nrow_tokens\x18\x08 \x01(\r\x12\x11\n\tprecision\x18\t \x01(\t\x12\x14\n\x0c\x62\x61tch_tokens\x18\n \x01(\r\x12\x15\n\rcheckpointing\x18\x0b \x01(\x08\x12*\n\x08remedies\x18\x0c \x03(\x0b\x32\x18.rowsift.v1.MemoryRemedy\x12\x19\n\x0cneeded_bytes\x18\r \x01(\x04H\x00\x88\x01\x01\x1a,\n\nPartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x0f\n\r_needed_bytes\"1\n\x0cMemoryRemedy\x12\r\n\x05\x66lags\x18\x01 \x01(\t\x12\x12\n\npeak_bytes\x18\x02 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rowsift/v1/memory.proto\x12\nrowsift.v1\"X\n\x08Planning\x12\x16\n\tgpu_bytes\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12\x17\n\nrow_tokens\x18\x02 \x01(\rH\x01\x88\x01\x01\x42\x0c\n\n_gpu_bytesB\r\n\x0b_row_tokens\"\x86\x01\n\nMemoryPlan\x12\x11\n\tprecision\x18\x01 \x01(\t\x12\x17\n\nparameters\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x0f\n\x07notices\x18\x03 \x03(\t\x12,\n\x08\x65stimate\x18\x04 \x01(\x0b\x32\x1a.rowsift.v1.MemoryEstimateB\r\n\x0b_parameters\"\xa2\x03\n\x0eMemoryEstimate\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x12\n\npeak_bytes\x18\x02 \x01(\x04\x12\x34\n\x05parts\x18\x03 \x03(\x0b\x32%.rowsift.v1.MemoryEstimate.PartsEntry\x12\x0c\n\x04\x66its\x18\x04 \x01(\x08\x12\x12\n\nis_refused\x18\x05 \x01(\x08\x12\x14\n\x0c\x64\x65vice_bytes\x18\x06 \x01(\x04\x12\x0e\n\x06is_gpu\x18\x07 \x01(\x08\x12\x12\n\nrow_tokens\x18\x08 \x01(\r\x12\x11\n\tprecision\x18\t \x01(\t\x12\x14\n\x0c\x62\x61tch_tokens\x18\n \x01(\r\x12\x15\n\rcheckpointing\x18\x0b \x01(\x08\x12*\n\x08remedies\x18\x0c \x03(\x0b\x32\x18.rowsift.v1.MemoryRemedy\x12\x19\n\x0cneeded_bytes\x18\r \x01(\x04H\x00\x88\x01\x01\x12\x17\n\x0fparameter_count\x18\x0e \x01(\x04\x1a,\n\nPartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x0f\n\r_needed_bytes\"1\n\x0cMemoryRemedy\x12\r\n\x05\x66lags\x18\x01 \x01(\t\x12\x12\n\npeak_bytes\x18\x02 \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,9 +38,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MEMORYPLAN']._serialized_start=130
   _globals['_MEMORYPLAN']._serialized_end=264
   _globals['_MEMORYESTIMATE']._serialized_start=267
-  _globals['_MEMORYESTIMATE']._serialized_end=660
-  _globals['_MEMORYESTIMATE_PARTSENTRY']._serialized_start=599
-  _globals['_MEMORYESTIMATE_PARTSENTRY']._serialized_end=643
-  _globals['_MEMORYREMEDY']._serialized_start=662
-  _globals['_MEMORYREMEDY']._serialized_end=711
+  _globals['_MEMORYESTIMATE']._serialized_end=685
+  _globals['_MEMORYESTIMATE_PARTSENTRY']._serialized_start=624
+  _globals['_MEMORYESTIMATE_PARTSENTRY']._serialized_end=668
+  _globals['_MEMORYREMEDY']._serialized_start=687
+  _globals['_MEMORYREMEDY']._serialized_end=736
 # @@protoc_insertion_point(module_scope)

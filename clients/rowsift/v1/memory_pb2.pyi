@@ -132,6 +132,7 @@ class MemoryEstimate(_message.Message):
     CHECKPOINTING_FIELD_NUMBER: _builtins.int
     REMEDIES_FIELD_NUMBER: _builtins.int
     NEEDED_BYTES_FIELD_NUMBER: _builtins.int
+    PARAMETER_COUNT_FIELD_NUMBER: _builtins.int
     job: _builtins.str
     """What the job does, such as "Training"."""
     peak_bytes: _builtins.int
@@ -154,6 +155,8 @@ class MemoryEstimate(_message.Message):
     """Whether it uses activation checkpointing."""
     needed_bytes: _builtins.int
     """If it does not fit, the smallest device on which it does."""
+    parameter_count: _builtins.int
+    """How many weights the model has, without those of an adapter or of a vision tower."""
     @_builtins.property
     def parts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The bytes of each part of that peak, such as "weights" and "activations"."""
@@ -178,10 +181,11 @@ class MemoryEstimate(_message.Message):
         checkpointing: _builtins.bool = ...,
         remedies: _abc.Iterable[Global___MemoryRemedy] | None = ...,
         needed_bytes: _builtins.int | None = ...,
+        parameter_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_needed_bytes", b"_needed_bytes", "needed_bytes", b"needed_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_needed_bytes", b"_needed_bytes", "batch_tokens", b"batch_tokens", "checkpointing", b"checkpointing", "device_bytes", b"device_bytes", "fits", b"fits", "is_gpu", b"is_gpu", "is_refused", b"is_refused", "job", b"job", "needed_bytes", b"needed_bytes", "parts", b"parts", "peak_bytes", b"peak_bytes", "precision", b"precision", "remedies", b"remedies", "row_tokens", b"row_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_needed_bytes", b"_needed_bytes", "batch_tokens", b"batch_tokens", "checkpointing", b"checkpointing", "device_bytes", b"device_bytes", "fits", b"fits", "is_gpu", b"is_gpu", "is_refused", b"is_refused", "job", b"job", "needed_bytes", b"needed_bytes", "parameter_count", b"parameter_count", "parts", b"parts", "peak_bytes", b"peak_bytes", "precision", b"precision", "remedies", b"remedies", "row_tokens", b"row_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__needed_bytes: _TypeAlias = _typing.Literal["needed_bytes"]  # noqa: Y015
     _WhichOneofArgType__needed_bytes: _TypeAlias = _typing.Literal["_needed_bytes", b"_needed_bytes"]  # noqa: Y015

@@ -95,7 +95,7 @@ class ArmSetup:
         changed = next((plan for plan in plans if plan.precision != (self.precision or "auto")), None)
         if changed is None:
             return self
-        run.notice(f"{' '.join(changed.notices)} Every arm is trained and evaluated in {changed.precision}.")
+        run.notice(f"Every arm is trained and evaluated in {changed.precision}, because float32 would not fit.")
         return replace(self, precision=changed.precision)
 
     def check_training(self, run: Run, rows: Artifact) -> MemoryPlan:

@@ -37,11 +37,11 @@ def fit(run: Run, model: Model, options: FitOptions) -> FitSummary:
         check(run.planning(planning, plans))
         return plans
 
-    def plan_if_possible(job: str, check: _Check) -> list[MemoryPlan]:
+    def plan_if_possible(command: str, check: _Check) -> list[MemoryPlan]:
         try:
             return plan(check)
         except InputError as error:
-            run.notice(f"{job} is left out, because it cannot run with any memory. {error}")
+            run.notice(f"`{command}` is left out, because it cannot run with any memory. {error}")
             return []
 
     training = plan(checker.train)
@@ -53,22 +53,23 @@ def fit(run: Run, model: Model, options: FitOptions) -> FitSummary:
     cleaning = plan(partial(checker.score, method="spans")) if method == "auto" else scoring
     if not scoring:
         run.notice(f"{method} runs no model, so there is nothing to plan for `score`.")
-    can_tune_all = options["tuning"] is None and options["quantization"] is None
+    full_training = [] if options["tuning"] else plan_if_possible("train --tuning full", checker.train_all_weights)
     plans_by_job = {
         "curate": scoring + training + evaluation,
         "clean": cleaning + training + evaluation,
         "score": scoring,
-        "grad-sim": plan_if_possible("grad-sim", partial(checker.score, method="grad-sim")),
+        "grad-sim": plan_if_possible("score --method grad-sim", partial(checker.score, method="grad-sim")),
         "trace": plan_if_possible("trace", checker.trace),
         "train": training,
-        "train-full": plan_if_possible("train-full", checker.train_all_weights) if can_tune_all else [],
+        "train-full": full_training,
         "eval": evaluation,
         "eval-generation": plan(partial(checker.evaluate, mode="generation")),
     }
     estimate = training[0].estimate
     return {
         "model": run.name_of(model),
-        "quantization": options["quantization"],
+        "parameter_count": estimate.parameter_count,
+        "quantization": options["quantization"] or checker.saved_quantization,
         "device": "GPU" if estimate.is_gpu else "CPU",
         "device_gb": _gigabytes(estimate.device_bytes),
         "row_tokens": estimate.row_tokens,
@@ -93,6 +94,11 @@ class _StepChecker:
             running=self._running,
             model_is_trained=True,
         )
+
+    @property
+    def saved_quantization(self) -> str | None:
+        """The format of the weights in the model's files, if they are quantised."""
+        return self._model.summary.get("saved_quantization")
 
     def train(self, run: Run) -> None:
         run.check_train(pick_given(TrainingOptions, self._options), data=self._rows, model=self._model, **self._running)

@@ -160,12 +160,17 @@ class Selection:
     def _select_by_bm25(self) -> Artifact | None:
         """Return the rows that BM25 would keep, or None if its scores are this selection's or cannot be used."""
         try:
-            scores = self._run.score(
+            # If the arm is left out, its notices would read as if the user's method had failed.
+            scores = self._run.quiet().score(
                 "Scoring by BM25", None, pool=self._pool, references=self.references, method="bm25"
             )
             if scores.id == self.scores.id:
                 return None
-            _refuse_equal_scores("bm25", Ranking(self.screened_pool, scores))
+            if _evidence.are_all_tied(Ranking(self.screened_pool, scores).sorted_scores):
+                self._run.notice("There is no BM25 arm, because BM25 gives every row the same score.")
+                return None
+            for notice in scores.notices:
+                self._run.notice(notice)
             return self._select(scores=scores)
         except InputError as error:
             self._run.notice(f"There is no BM25 arm. {error}")

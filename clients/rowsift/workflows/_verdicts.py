@@ -64,7 +64,8 @@ def judge_selection(
 def judge_keeping_all(rows: int, candidates: CandidatesSummary | None) -> VerdictFields:
     """Return the verdict when the budget covers every usable row, so that no control could differ from the choice."""
     sentence = (
-        f"All {_count_rows(rows)} that screening left are kept, so there is no choice to test against random rows."
+        f"All {figures.count_rows(rows)} that screening left are kept, so there is no choice to test against random "
+        "rows."
     )
     if candidates:
         sentence += f" {_describe_candidates(candidates)}."
@@ -73,10 +74,11 @@ def judge_keeping_all(rows: int, candidates: CandidatesSummary | None) -> Verdic
 
 def _describe_selected_rows(method: str, selected: int, tied: int) -> str:
     if tied == selected:
-        return f"the {_count_rows(tied)} that only came first in a tie of {method}'s scores"
+        return f"the {figures.count_rows(tied)} that only came first in a tie of {method}'s scores"
     if tied > _FEW_TIED * selected:
-        return f"the {_count_rows(selected)} that {method} chose ({tied:,} of them only by coming first in a tie)"
-    return f"the {_count_rows(selected)} that {method} chose"
+        by_position = f"{tied:,} of them only by coming first in a tie"
+        return f"the {figures.count_rows(selected)} that {method} chose ({by_position})"
+    return f"the {figures.count_rows(selected)} that {method} chose"
 
 
 def _describe_selection_result(rows: str, comparison: ArmComparisonSummary) -> str:
@@ -128,12 +130,12 @@ def judge_cleaning(flagged_by: str, cut: Cut, leaks: int, comparisons: Sequence[
         verdict = _verdict_without_test(f"No row is flagged: {cut.reason}.")
     if leaks:
         more = " more" if cut.rows else ""
-        verdict["sentence"] += f" Left out for holding a test item: {_count_rows(leaks)}{more}."
+        verdict["sentence"] += f" Left out for holding a test item: {figures.count_rows(leaks)}{more}."
     return verdict
 
 
 def _judge_drop(flagged_by: str, dropped: int, comparisons: Sequence[ArmComparisonSummary]) -> VerdictFields:
-    rows = f"the {_count_rows(dropped)} that {flagged_by} flagged"
+    rows = f"the {figures.count_rows(dropped)} that {flagged_by} flagged"
     if not comparisons:
         return _verdict_without_test(f"Nothing was trained to test {rows}.")
 
@@ -257,10 +259,6 @@ def _describe_harms(comparisons: Sequence[ArmComparisonSummary], subject: str, b
             better_arms.append(_BASELINE_NAMES[baseline])
         if better_arms:
             yield f"On {comparison['name']}, {subject} worse than {' and '.join(better_arms)}"
-
-
-def _count_rows(count: int) -> str:
-    return "1 row" if count == 1 else f"{count:,} rows"
 
 
 def _format_size(comparison: ArmComparisonSummary) -> str:

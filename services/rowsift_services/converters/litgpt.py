@@ -7,6 +7,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 import yaml
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
@@ -36,6 +37,8 @@ def convert(source: Path, like: str, output: Path) -> ConversionSummary:
     try:
         config = AutoConfig.from_pretrained(like, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(like, trust_remote_code=False)
+    except StrictDataclassError as error:
+        raise InputError(f"The config.json of {like} has a wrong value: {error.__cause__}. Correct it.") from None
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load {like}: {str(error).splitlines()[0]} Give a hub id or a folder.") from None
     if config.model_type != "gpt_neox":

@@ -59,6 +59,7 @@ def _plan(memory: JobMemory[Workload], planning: pb.Planning) -> pb.MemoryPlan:
         precision=plan.precision,
         batch_tokens=plan.settings.batch_tokens,
         checkpointing=plan.settings.checkpointing,
+        parameter_count=_parameter_count(memory),
     )
     if not plan.fits:
         estimate.needed_bytes = planner.size_needed(plan)
@@ -67,6 +68,15 @@ def _plan(memory: JobMemory[Workload], planning: pb.Planning) -> pb.MemoryPlan:
     message = _plan_message(plan.workload, estimate)
     message.notices.extend(plan.notices)
     return message
+
+
+def _parameter_count(memory: JobMemory[Workload]) -> int:
+    """Return how many weights a job's base model has, from the footprint that planning has left in the cache."""
+    from rowsift_services.modeling.memory.footprint import Footprint
+
+    workload = memory.workload
+    is_classifier = isinstance(workload, Inference) and workload.is_classifier
+    return Footprint.shared(*memory.folders(), workload.quantization, is_classifier).weight_count
 
 
 def _plan_message(workload: Workload, estimate: pb.MemoryEstimate | None = None) -> pb.MemoryPlan:

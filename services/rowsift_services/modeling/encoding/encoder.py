@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from rowsift.errors import InputError
 from rowsift_services.data.rows import Row, Tokens
@@ -65,16 +65,14 @@ class Vocabulary:
 
     def __init__(self, base: Path, adapter: Path | None = None) -> None:
         tokenizer_folder = adapter if adapter and (adapter / "tokenizer_config.json").exists() else base
+        config = configs.read_config(base).get_text_config()
         try:
-            config = AutoConfig.from_pretrained(base, trust_remote_code=False).get_text_config()
             self.tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
                 tokenizer_folder, trust_remote_code=False
             )
             self.backend = bare_backend(self.tokenizer)
         except (OSError, ValueError, KeyError, AttributeError) as error:
-            raise InputError(
-                f"Cannot load the model's configuration or tokenizer: {error} Save the model again."
-            ) from error
+            raise InputError(f"Cannot load the model's tokenizer: {error} Save the model again.") from error
 
         bare_ids = self.backend.encode("a b").ids
         framed_ids = self.tokenizer("a b")["input_ids"]

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, PreTrainedConfig
 
 from rowsift.errors import InputError
@@ -12,7 +13,10 @@ def read_config(base: Path) -> PreTrainedConfig:
     """Return a model's config. That of a multimodal wrapper holds its text model's, in `get_text_config()`."""
     try:
         return AutoConfig.from_pretrained(base, trust_remote_code=False)
-    except (OSError, ValueError, KeyError) as error:
+    except StrictDataclassError as error:
+        cause = " ".join(str(error.__cause__ or error).split()).removesuffix(".")
+        raise InputError(f"The model's config.json has a wrong value: {cause}. Correct it in that file.") from error
+    except (OSError, ValueError, KeyError, TypeError) as error:
         cause = str(error).splitlines()[0]
         raise InputError(f"Cannot load the model's configuration: {cause} Give another model.") from error
 

@@ -74,6 +74,8 @@ def _from_pretrained(
 ) -> tuple[PreTrainedModel, list[str]]:
     """Return the network, and the weights that its files lack. transformers makes those random, and only logs it."""
     dtype = getattr(torch, load_spec.precision)
+    # This refuses a faulty config with the cause, which reading it with overrides would not.
+    configs.read_config(base)
     is_quantized = quantization.applies(base, load_spec)
     try:
         config, options = AutoConfig.from_pretrained(
