@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, wraps
 from unittest import mock
 
 import torch
@@ -55,8 +55,9 @@ def _with_autocast(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def cast(tensor: Tensor) -> Tensor:
         return tensor.to(torch.get_autocast_dtype("cpu")) if tensor.dtype == torch.float32 else tensor
 
+    @wraps(function)
     def run(*args: object, **kwargs: object) -> Tensor:
-        # A torch function mode must see the stand-in, as it would see torch's own function.
+        # A torch function mode must see the stand-in, as it would see torch's own function, and by that name.
         if has_torch_function(args):
             return handle_torch_function(run, args, *args, **kwargs)
         if torch.is_autocast_enabled("cpu"):

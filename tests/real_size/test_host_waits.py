@@ -29,6 +29,7 @@ def hidden_states(job):
 def grad_sim(job):
     model = job.load_model()
     gradients = Gradients.for_model(model, "all")
+    assert gradients.slow_parameters == []
     rows = job.encode(ROWS)
     return model, lambda: gradients.dots(rows, gradients.weighted_sums(rows, [[1.0] * len(rows)], unit=True), unit=True)
 

@@ -149,6 +149,7 @@ def test_a_gpu_is_given_packed_rows_and_is_never_waited_for(architecture, tmp_pa
     with counting() as counter:
         model = LanguageModel.load(tmp_path, None, LoadSpec("bfloat16", device="meta"))
         gradients = Gradients.for_model(model, "all")
+        assert gradients.slow_parameters == []
         assert all(batch.packing for batch in model.gradient_batches([target_inputs([row]) for row in rows]))
         counter.reset()
         gradients.visit(rows, use_every_result)

@@ -65,7 +65,7 @@ def test_the_spec_the_versions_and_the_salt_name_a_job_and_the_execution_does_no
     [
         (InputError("Mend it."), "INVALID_INPUT", "Mend it."),
         (OSError(errno.ENOSPC, "full"), "NO_ROOM", "No space is left"),
-        (MemoryError(), "NO_ROOM", "--batch-tokens"),
+        (MemoryError(), "NO_ROOM", "rowsift fit"),
         (KeyError("x" * 9000), "INTERNAL", "Unexpected KeyError at test_jobs.py"),
     ],
 )
