@@ -63,8 +63,10 @@ def test_harmonys_reasoning_and_tool_calls_survive_the_change_of_template():
     call = {"type": "function", "function": {"name": "track", "arguments": {"parcel": 7}}}
     calling = turns("Where is it?", {"content": "", "tool_calls": [call]})
     thinking = turns("Where is it?", {"content": "In Leeds.", "reasoning_content": "Look it up."})
-    for messages in (calling, thinking):
-        assert shown("qwen3", Text(text=written("harmony", messages))) == shown("qwen3", as_turns(messages))
+    # Harmony's template has its own name for reasoning, which older releases of transformers do not fill in.
+    in_its_own_words = turns("Where is it?", {"content": "In Leeds.", "thinking": "Look it up."})
+    for messages, as_written in ((calling, calling), (thinking, in_its_own_words)):
+        assert shown("qwen3", Text(text=written("harmony", as_written))) == shown("qwen3", as_turns(messages))
 
 
 def test_the_results_of_tools_are_no_targets_in_mistrals_format():
