@@ -19,7 +19,7 @@ from rowsift_services.modeling.loading.weights import Network
 from rowsift_services.modeling.model import NAN_MESSAGE, Advance, LanguageModel, ignore_progress
 
 # A step reads one token of each row, so a batch can hold more rows than one that is scored.
-_BUDGET_FACTOR = 16
+BUDGET_FACTOR = 16
 # No stop text is longer than this many tokens.
 _STOP_WINDOW = 16
 
@@ -36,7 +36,7 @@ class Generated:
 def prompt_batches(model: LanguageModel, lengths: Sequence[int], limits: Sequence[int]) -> Iterator[list[int]]:
     """Yield the indices of prompts to continue together, each by up to its limit of tokens, the longest first."""
     # A model that cannot be padded takes one prompt at a time.
-    budget = _BUDGET_FACTOR * model.batch_tokens if model.supports_left_padding else 1
+    budget = BUDGET_FACTOR * model.batch_tokens if model.supports_left_padding else 1
     for indices in neighbours.compatible_prompts(model.unwrapped.config, lengths, limits):
         sizes = [lengths[index] + limits[index] for index in indices]
         for group in batching.group_by_length(sizes, budget):

@@ -29,13 +29,12 @@ from rowsift_services.modeling.devices import to_device
 from rowsift_services.modeling.encoding.encoder import Encoded
 from rowsift_services.modeling.loading.quantization import is_quantized
 from rowsift_services.modeling.loading.weights import Network, load_causal_lm
+from rowsift_services.modeling.memory.plans import DEFAULT_GRADIENT_BYTES
 from rowsift_services.modeling.objectives import CROSS_ENTROPY, label_log_probs
 from rowsift_services.modeling.precision import upcast
 from rowsift_services.modeling.settings import LoadSpec
 
 NAN_MESSAGE = "The model gives probabilities that are not numbers. Try --precision float32, or retrain it."
-
-_DEFAULT_GRADIENT_BYTES = 2 * 10**9
 
 # Reports progress: it is called with how many more rows are done.
 Advance = Callable[[int], None]
@@ -76,7 +75,7 @@ class LanguageModel:
         # Whether a pass with gradients keeps only each block's input, and runs the block again when it goes back.
         self.checkpointing = False
         # The most bytes that whole gradients may take at once. A model with more is taken a few layers at a time.
-        self.gradient_bytes = _DEFAULT_GRADIENT_BYTES
+        self.gradient_bytes = DEFAULT_GRADIENT_BYTES
         # Whether the logits are known to be one linear layer's output, with no scaling or capping after it.
         self.has_plain_head = False
         # What the gradient probe has found, by the value of `--parameters`.

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from rowsift_services.modeling import generation
 from rowsift_services.modeling.memory.activations import BlockMemory, PassKind
 from rowsift_services.modeling.memory.footprint import Footprint, count_weights
 from rowsift_services.modeling.memory.plans import EXACT_PARTS, DeviceMemory, MemorySettings
@@ -26,8 +27,6 @@ _CPU_VOCABULARY_CHUNK_LOGITS = 1 << 21
 _CPU_POSITION_CHUNK_LOGITS = 1 << 26
 # The most entries of a row's gradient that are formed at once.
 _FORMED_ENTRIES = 1 << 26
-# A batch for generation has this many times `batch_tokens`.
-_GENERATION_FACTOR = 16
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ class Estimate:
             states += (tokens + 2 * workload.longest_row) * self._state_bytes * (len(blocks) + 1)
         yield {**self._weights(), "activations": states + tokens * _largest_peak(blocks)}
         if workload.generates:
-            tokens = self._tokens(_GENERATION_FACTOR * self.settings.batch_tokens)
+            tokens = self._tokens(generation.BUDGET_FACTOR * self.settings.batch_tokens)
             blocks = footprint.blocks(self.precision, workload.longest_row, "caching")
             yield {
                 **self._weights(),

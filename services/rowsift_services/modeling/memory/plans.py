@@ -14,6 +14,7 @@ WorkloadT = TypeVar("WorkloadT", bound=Workload, covariant=True)
 _CPU_RUNTIME_BYTES = 600 * 10**6
 DROPOUT_NOTICE = "Smaller batches draw other masks for dropout, so the result differs as it would with another seed."
 MIN_BATCH_TOKENS = 64
+DEFAULT_GRADIENT_BYTES = 2 * 10**9
 MIN_GRADIENT_BYTES = 1 << 26
 # The share of the memory that a plan leaves unused, for fragmentation and for the estimate's error.
 _SPARE_SHARE = 0.1
@@ -61,7 +62,7 @@ class MemorySettings:
 
     batch_tokens: int
     checkpointing: bool = False
-    gradient_bytes: int = 2 * 10**9
+    gradient_bytes: int = DEFAULT_GRADIENT_BYTES
     # A row is never split, so batches below this size save nothing where it is longest.
     longest_row: int = MIN_BATCH_TOKENS
     # Whether the job runs backward passes. If not, only the size of its batches matters.
